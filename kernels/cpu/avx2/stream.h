@@ -1,0 +1,137 @@
+// The kernel for a few tokens: it streams the weights once, and multiplies each strip by all the tokens while it
+// is still in registers.
+#pragma once
+
+#include <new>
+
+#include "cpu/avx2/strip.h"
+#include "cpu/kernel.h"
+
+namespace strata::cpu::avx2 {
+
+constexpr int kMostStreamedTokens = 12;     // past this, a panel repays the cost of filling it
+constexpr size_t kPrefetchDistance = 2560;  // bytes: more than memory delivers to a core during its latency
+
+// The address to prefetch for the weights at `offset`. Past `size`, that is in the weights that come next.
+STRATA_INLINE uintptr_t prefetch_target(const Product& product, size_t offset, size_t size) {
+    if (offset >= size && product.upcoming) return uintptr_t(product.upcoming) + (offset - size);
+    return uintptr_t(product.weights) + offset;
+}
+
+template <int Bytes>
+STRATA_INLINE void prefetch(uintptr_t address) {
+    STRATA_UNROLL
+    for (int line = 0; line < Bytes; line += 64)
+        _mm_prefetch(reinterpret_cast<const char*>(address + line), _MM_HINT_T0);
+}
+
+template <class Type>
+STRATA_INLINE __m256 add_strip(__m256 total, const Strip& weights, const InputStrip& input) {
+    constexpr int kDepth = smaller(Type::kDepth, 4);
+    __m256i wide = _mm256_setzero_si256();
+    STRATA_UNROLL
+    for (int first = 0; first < 4; first += kDepth) {
+        __m256i narrow = _mm256_setzero_si256();
+        STRATA_UNROLL
+        for (int k = first; k < first + kDepth; ++k) {
+            narrow = _mm256_add_epi16(narrow, multiply_codes<Type>(weights.codes[k], input.codes[k]));
+        }
+        wide = _mm256_add_epi32(wide, widen(narrow));
+    }
+    if constexpr (Type::kCoding == Coding::Centered) wide = _mm256_sub_epi32(wide, input.sums);
+    if constexpr (Type::kCoding == Coding::Affine) {
+        total = _mm256_fnmadd_ps(weights.offsets, _mm256_castsi256_ps(input.sums), total);
+    }
+    return _mm256_fmadd_ps(_mm256_cvtepi32_ps(wide), _mm256_mul_ps(weights.scales, input.scales), total);
+}
+
+template <class Type, int Tokens>
+STRATA_INLINE void add_unit(__m256* totals, const Type& unit, const uint8_t* const* inputs, size_t input_offset) {
+    STRATA_UNROLL
+    for (int index = 0; index < Type::kStrips; ++index) {
+        const Strip weights = unit.strip(index);
+        STRATA_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
+            const auto* input = reinterpret_cast<const InputStrip*>(inputs[token] + input_offset);
+            totals[token] = add_strip<Type>(totals[token], weights, input[index]);
+        }
+    }
+}
+
+// Memory delivers more to a core that reads in two places at once. So the rows are cut into bands, and
+// one row of each band is read at a time. `Bands` must divide the rows.
+template <class Type, int Tokens, int Bands>
+void stream_rows(const Product& product) {
+    const size_t row_bytes = product.row_bytes, whole = row_bytes / Type::kBytes * Type::kBytes;
+    const int band_rows = product.rows / Bands;
+    const size_t band_bytes = band_rows * row_bytes;
+    const uint8_t* inputs[Tokens];
+    for (int token = 0; token < Tokens; ++token) inputs[token] = product.inputs[token];
+
+    for (int row = 0; row < band_rows; ++row) {
+        const uint8_t* weights = product.weights + row * row_bytes;
+        const uintptr_t ahead = prefetch_target(product, row * row_bytes + kPrefetchDistance / Bands, band_bytes);
+        __m256 totals[Bands][Tokens] = {};
+        size_t input_offset = 0;
+        for (size_t offset = 0; offset < whole; offset += Type::kBytes) {
+            STRATA_UNROLL
+            for (int band = 0; band < Bands; ++band) {
+                prefetch<Type::kBytes>(ahead + band * band_bytes + offset);
+                add_unit<Type, Tokens>(totals[band], Type(weights + band * band_bytes + offset), inputs, input_offset);
+            }
+            input_offset += Type::kStrips * sizeof(InputStrip);
+        }
+        STRATA_UNROLL
+        for (int band = 0; band < Bands; ++band) {
+            if (Type::kStrips == 1 && whole < row_bytes) {
+                uint8_t padding[Type::kBytes];
+                const Type last(whole_unit<Type>(weights + band * band_bytes + whole, row_bytes - whole, padding));
+                add_unit<Type, Tokens>(totals[band], last, inputs, input_offset);
+            }
+            STRATA_UNROLL
+            for (int token = 0; token < Tokens; ++token) {
+                product.outputs[token * product.output_stride + band * band_rows + row] = sum(totals[band][token]);
+            }
+        }
+    }
+}
+
+// Working out grid indices, and then looking them up, is a chain too long for the processor to overlap with the next.
+// So a row's indices are all worked out first.
+template <class Type, int Tokens>
+void stream_grid_rows(const Product& product) {
+    static_assert(sizeof(Type) <= scratch_bytes(256));
+    const int count = int(product.row_bytes / Type::kBytes);
+    Type* units = reinterpret_cast<Type*>(product.scratch);
+    const uint8_t* inputs[Tokens];
+    for (int token = 0; token < Tokens; ++token) inputs[token] = product.inputs[token];
+
+    for (int row = 0; row < product.rows; ++row) {
+        const size_t start = row * product.row_bytes;
+        const uintptr_t ahead = prefetch_target(product, start + kPrefetchDistance, product.rows * product.row_bytes);
+        for (int n = 0; n < count; ++n) new (units + n) Type(product.weights + start + n * Type::kBytes);
+        __m256 totals[Tokens] = {};
+        for (int n = 0; n < count; ++n) {
+            prefetch<Type::kBytes>(ahead + n * Type::kBytes);
+            add_unit<Type, Tokens>(totals, units[n], inputs, n * Type::kStrips * sizeof(InputStrip));
+        }
+        STRATA_UNROLL
+        for (int token = 0; token < Tokens; ++token)
+            product.outputs[token * product.output_stride + row] = sum(totals[token]);
+    }
+}
+
+template <class Type, int Tokens = 1>
+void multiply_streaming(const Product& product) {
+    if constexpr (Tokens < kMostStreamedTokens) {
+        if (product.tokens > Tokens) return multiply_streaming<Type, Tokens + 1>(product);
+    }
+    constexpr int kBands = Tokens > 4 ? 1 : 2;  // with more tokens, it is arithmetic that sets the pace
+    if constexpr (Type::kLooksUpGrid) {
+        stream_grid_rows<Type, Tokens>(product);
+    } else {
+        (product.rows % kBands ? stream_rows<Type, Tokens, 1> : stream_rows<Type, Tokens, kBands>)(product);
+    }
+}
+
+}  // namespace strata::cpu::avx2

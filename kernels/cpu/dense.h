@@ -1,0 +1,28 @@
+// A plain matrix product: attention's projections, shared experts and the output head.
+#pragma once
+
+#include "cpu/job.h"
+#include "cpu/matrix.h"
+
+namespace strata::cpu {
+
+struct DenseProduct {
+    Weights weights;
+    int tokens;
+    Rows<const float> inputs;
+    Rows<float> outputs;
+};
+
+class DenseJob final : public Job {
+public:
+    DenseJob(const DenseProduct& product, int threads);
+    void run(int thread) override;
+
+private:
+    DenseProduct dense_;
+    int task_rows_;
+    size_t input_bytes_, inputs_, pointers_, scratch_;
+    Phase quantizing_, multiplying_;
+};
+
+}  // namespace strata::cpu

@@ -1,0 +1,96 @@
+// A piece of work that all of ggml's compute threads run together.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <thread>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <emmintrin.h>
+#endif
+
+namespace strata::cpu {
+
+constexpr size_t kCacheLine = 64;
+
+constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
+// Hands out consecutive regions of a workspace, each starting on a cache line.
+struct Regions {
+    size_t size = 0;
+
+    size_t add(size_t bytes) {
+        const size_t offset = size;
+        size += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+        return offset;
+    }
+};
+
+// A job runs once. Jobs run one after another, so they share their workspace.
+class Job {
+public:
+    virtual ~Job() = default;
+
+    size_t workspace_bytes(int threads) const { return shared_.size + threads * private_.size; }
+    void attach(uint8_t* workspace) { workspace_ = workspace; }
+
+    // Called once by each thread. Fewer threads may come than were planned for.
+    virtual void run(int thread) = 0;
+
+protected:
+    template <class Item = uint8_t>
+    Item* shared(size_t offset) const {
+        return reinterpret_cast<Item*>(workspace_ + offset);
+    }
+
+    template <class Item = uint8_t>
+    Item* own(int thread, size_t offset) const {
+        return shared<Item>(shared_.size + thread * private_.size + offset);
+    }
+
+    Regions shared_, private_;
+
+private:
+    uint8_t* workspace_ = nullptr;
+};
+
+// Numbered tasks that go to whichever thread is free, so that a slow core never holds up the rest.
+class Phase {
+public:
+    template <class Task>
+    void run(int count, Task task) {
+        int finished = 0;
+        for (int index; (index = next_.fetch_add(1, std::memory_order_relaxed)) < count; ++finished) task(index);
+        if (finished) done_.fetch_add(finished, std::memory_order_release);
+    }
+
+    // Also waits for the other threads, whose results may then be read.
+    template <class Task>
+    void run_and_wait(int count, Task task) {
+        run(count, task);
+        wait(count);
+    }
+
+    void wait(int count) const {
+        for (unsigned spins = 0; done_.load(std::memory_order_acquire) < count; ++spins) {
+#if defined(__x86_64__) || defined(_M_X64)
+            _mm_pause();
+#endif
+            if (spins > 4096) std::this_thread::yield();  // the awaited thread may need this core
+        }
+    }
+
+private:
+    alignas(kCacheLine) std::atomic<int> next_{0};
+    std::atomic<int> done_{0};
+};
+
+// A task size, in multiples of `multiple`, that gives each thread several tasks to even out.
+inline int rows_per_task(int rows, int threads, int multiple, int most) {
+    constexpr int kTasksPerThread = 4;
+    return std::clamp(rows / (threads * kTasksPerThread) / multiple * multiple, multiple, most);
+}
+
+}  // namespace strata::cpu

@@ -1,0 +1,115 @@
+// The library's C interface. A function that can fail returns the reason, or an empty string.
+#include <stdexcept>
+
+#include "cpu/candidates.h"
+#include "ggml/host.h"
+#include "ggml/state.h"
+#include "tiers/counters.h"
+
+#ifdef _WIN32
+#define STRATA_EXPORT extern "C" __declspec(dllexport)
+#else
+#define STRATA_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace strata::ggml {
+namespace {
+
+template <class Action>
+const char* attempt(Action action) {
+    static std::string reason;
+    try {
+        reason = action();
+    } catch (const std::bad_alloc&) {
+        reason = "can't allocate memory for experts";
+    } catch (const std::exception& error) {
+        reason = error.what();
+    }
+    return reason.c_str();
+}
+
+}  // namespace
+
+// ggml_backend_load calls this.
+STRATA_EXPORT Registry* ggml_backend_init() { return backend_registry(); }
+
+// Why the library can't work with the ggml in this process.
+STRATA_EXPORT const char* strata_problem() { return host().problem.c_str(); }
+
+STRATA_EXPORT const char* strata_kernels() {
+    Device* device = backend_registry()->get_device(backend_registry(), 0);
+    return device->get_description(device);
+}
+
+// Shares the llama context's thread pool. Without OpenMP, ggml would otherwise start threads for every hand-over.
+STRATA_EXPORT void strata_set_thread_pool(ThreadPool* pool) { state().thread_pool = pool; }
+
+// llama.cpp turns flash attention off if, while a context is being made, it finds it on any device but the CPU.
+// So the host allows this only in between.
+STRATA_EXPORT void strata_take_attention(int allowed) { state().takes_attention = allowed; }
+
+STRATA_EXPORT int strata_best_candidates(const float* logits, int size, cpu::Candidate* best, int most) {
+    return cpu::best_candidates(logits, size, best, most);
+}
+
+// Fills `counts`, a layers-by-experts array, with the number of tokens routed to each expert.
+STRATA_EXPORT void strata_routing_counts(uint64_t* counts, int layers, int experts) {
+    for (int layer = 0; layer < layers; ++layer) {
+        const std::atomic<uint64_t>* counters = tiers::routing_counts(layer, experts);
+        for (int expert = 0; expert < experts; ++expert) *counts++ = counters ? counters[expert].load() : 0;
+    }
+}
+
+// Fills `values` in the order of tiers::Counter.
+STRATA_EXPORT void strata_counters(uint64_t* values) {
+    for (const auto& counter : tiers::counters) *values++ = counter.load();
+}
+
+// Says where one matrix of a layer's experts is in the model's files. Roles are gate, up and down.
+STRATA_EXPORT void strata_describe_experts(int layer, int role, const char* path, uint64_t offset, uint64_t stride,
+                                           int type, int rows, int columns, int experts) {
+    const TypeTraits& traits = *host().type_traits(Type(type));
+    tiers::LayerFiles& files = state().catalog[layer];
+    files.stacks[role] = {
+        path, offset, size_t(stride), Type(type), rows, columns, size_t(columns / traits.blck_size) * traits.type_size};
+    files.experts = experts;
+}
+
+STRATA_EXPORT const char* strata_open_disk_tier(uint64_t budget) {
+    return attempt([budget] {
+        state().tiers.disk = std::make_unique<tiers::DiskTier>(state().catalog, size_t(budget));
+        return "";
+    });
+}
+
+// Gives a layer to a CUDA device that has `budget` bytes for all its layers. `profile` has a count for each expert.
+STRATA_EXPORT void strata_assign_layer(int layer, int device, uint64_t budget, const float* profile) {
+    tiers::GpuSettings& settings = state().gpu_settings;
+    settings.devices[layer] = device;
+    settings.budgets[device] = size_t(budget);
+    settings.profile[layer].assign(profile, profile + state().catalog[layer].experts);
+}
+
+STRATA_EXPORT const char* strata_open_gpu_tier(int swaps) {
+    return attempt([swaps] {
+        state().gpu_settings.swaps = swaps;
+        state().tiers.gpu = tiers::open_gpu_tier(state().catalog, state().gpu_settings);
+        return "";
+    });
+}
+
+// Why a tier has failed. After that, results are wrong, and the process must start again.
+STRATA_EXPORT const char* strata_tier_error() {
+    return attempt([] {
+        const tiers::Tiers& tiers = state().tiers;
+        return (tiers.disk ? tiers.disk->error() : "") + (tiers.gpu ? tiers.gpu->error() : "");
+    });
+}
+
+STRATA_EXPORT void strata_close_tiers() {
+    state().tiers = {};
+    state().catalog = {};
+    state().gpu_settings = {};
+}
+
+}  // namespace strata::ggml

@@ -1,0 +1,80 @@
+#include "tiers/catalog.h"
+
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+
+#ifdef _WIN32
+#include <windows.h>
+
+#include <filesystem>
+#else
+#include <fcntl.h>
+#include <unistd.h>
+#endif
+
+namespace strata::tiers {
+
+#ifdef _WIN32
+
+File::File(const std::string& path, bool cached) : path_(path) {
+    const DWORD flags = cached ? FILE_ATTRIBUTE_NORMAL : FILE_FLAG_NO_BUFFERING;
+    handle_ = intptr_t(CreateFileW(std::filesystem::u8path(path).c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr,
+                                   OPEN_EXISTING, flags, nullptr));
+    if (HANDLE(handle_) == INVALID_HANDLE_VALUE) throw std::runtime_error("can't open " + path);
+}
+
+File::~File() { CloseHandle(HANDLE(handle_)); }
+
+void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least) const {
+    OVERLAPPED place{};
+    place.Offset = DWORD(offset);
+    place.OffsetHigh = DWORD(offset >> 32);
+    DWORD done = 0;
+    if (!ReadFile(HANDLE(handle_), destination, DWORD(size), &done, &place) || done < least) {
+        throw std::runtime_error("can't read an expert from " + path_ + ": error " + std::to_string(GetLastError()));
+    }
+}
+
+#else
+
+File::File(const std::string& path, [[maybe_unused]] bool cached) : path_(path), handle_(-1) {
+#ifdef O_DIRECT
+    if (!cached) handle_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
+    drops_pages_ = !cached && handle_ < 0;  // some file systems refuse O_DIRECT
+#endif
+    if (handle_ < 0) handle_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (handle_ < 0) throw std::runtime_error("can't open " + path + ": " + std::strerror(errno));
+#ifdef F_NOCACHE
+    if (!cached) fcntl(int(handle_), F_NOCACHE, 1);
+#endif
+}
+
+File::~File() { close(int(handle_)); }
+
+void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least) const {
+    for (size_t done = 0; done < least;) {
+        const ssize_t count = pread(int(handle_), destination + done, size - done, off_t(offset + done));
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) {
+            const char* reason = count ? std::strerror(errno) : "the file has been cut short";
+            throw std::runtime_error("can't read an expert from " + path_ + ": " + reason);
+        }
+        done += size_t(count);
+    }
+#ifdef POSIX_FADV_DONTNEED
+    if (drops_pages_) posix_fadvise(int(handle_), off_t(offset), off_t(size), POSIX_FADV_DONTNEED);
+#endif
+}
+
+#endif
+
+Files::Files(const Catalog& catalog, bool cached) {
+    for (const auto& [layer, files] : catalog) {
+        for (const Stack& stack : files.stacks) {
+            if (!files_.count(stack.path)) files_[stack.path] = std::make_unique<File>(stack.path, cached);
+        }
+    }
+}
+
+}  // namespace strata::tiers

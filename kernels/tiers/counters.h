@@ -1,0 +1,27 @@
+// Where routed experts were found, since the library was loaded. A route is one token's use of one expert.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace strata::tiers {
+
+// The order is part of the C interface.
+enum Counter { kGpuRoutes, kDiskRoutes, kDiskReads, kDiskBytes, kGpuSwaps, kCounters };
+
+inline std::atomic<uint64_t> counters[kCounters];
+
+inline void count(Counter counter, uint64_t amount = 1) {
+    counters[counter].fetch_add(amount, std::memory_order_relaxed);
+}
+
+constexpr int kMostCountedLayers = 256;
+constexpr int kMostCountedExperts = 1024;
+
+// The routes to each of a layer's experts, or null if the layer is past these limits.
+inline std::atomic<uint64_t>* routing_counts(int layer, int experts) {
+    static std::atomic<uint64_t> counts[kMostCountedLayers][kMostCountedExperts];
+    return layer >= 0 && layer < kMostCountedLayers && experts <= kMostCountedExperts ? counts[layer] : nullptr;
+}
+
+}  // namespace strata::tiers

@@ -1,0 +1,159 @@
+#include "tiers/disk_tier.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "tiers/counters.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace strata::tiers {
+namespace {
+
+constexpr int kReaders = 6;  // enough to keep an NVMe drive's queue from running dry
+
+// A matrix is read with the whole pages around it.
+size_t padded_bytes(const Stack& stack) {
+    return round_up(stack.bytes() + (stack.stride % kPage ? kPage : stack.offset % kPage), kPage);
+}
+
+}  // namespace
+
+DiskTier::DiskTier(Catalog catalog, size_t budget) : catalog_(std::move(catalog)), files_(catalog_, false) {
+    size_t total = 0, largest = 0;
+    int most_experts = 0;
+    for (const auto& [number, files] : catalog_) {
+        Layer layer{&files, Ranking(files.experts), {}, 0, nullptr, {}, std::vector<int>(files.experts, -1)};
+        for (int role = 0; role < kRoles; ++role) {
+            layer.offsets[role] = layer.slot_bytes;
+            layer.slot_bytes += padded_bytes(files.stacks[role]);
+        }
+        total += layer.slot_bytes * files.experts;
+        largest = std::max(largest, layer.slot_bytes * files.experts);
+        most_experts = std::max(most_experts, files.experts);
+        layers_.emplace(number, std::move(layer));
+    }
+    if (budget < largest) throw std::runtime_error("the RAM budget is less than one layer's experts");
+
+    // With this share of each layer in slots, the overflow area for the rest of the largest fills the budget.
+    const double share = budget >= total ? 1 : double(budget - largest) / double(total - largest);
+    size_t used = 0, overflow = 0;
+    double owed = 0;  // what rounding has left over goes to the next layer
+    for (auto& [number, layer] : layers_) {
+        owed += share * layer.files->experts * layer.slot_bytes;
+        const int slots = std::min(layer.files->experts, int(owed / layer.slot_bytes));
+        owed -= double(slots) * layer.slot_bytes;
+        layer.owners.assign(slots, -1);
+        used += slots * layer.slot_bytes;
+        overflow = std::max(overflow, (layer.files->experts - slots) * layer.slot_bytes);
+    }
+    memory_.reset(new uint8_t[used + overflow + kPage]);
+    uint8_t* next = memory_.get() + (kPage - uintptr_t(memory_.get()) % kPage);
+#ifdef MADV_HUGEPAGE
+    madvise(next, used + overflow, MADV_HUGEPAGE);
+#endif
+    for (auto& [number, layer] : layers_) {
+        layer.memory = next;
+        next += layer.owners.size() * layer.slot_bytes;
+    }
+    overflow_ = next;
+    places_.reset(new Place[most_experts]);
+    for (int reader = 0; reader < kReaders; ++reader) readers_.emplace_back([this] { serve_reads(); });
+}
+
+DiskTier::~DiskTier() {
+    {
+        const std::lock_guard lock(mutex_);
+        closing_ = true;
+    }
+    wanted_.notify_all();
+    for (std::thread& reader : readers_) reader.join();
+}
+
+// An empty slot, or else that of the lowest-ranked expert which this batch doesn't use. -1 if it uses them all.
+int DiskTier::take_slot(Layer& layer, const std::vector<int>& routes) {
+    int best = -1;
+    for (int slot = 0; slot < int(layer.owners.size()); ++slot) {
+        const int owner = layer.owners[slot];
+        if (owner < 0) return slot;
+        if (!routes[owner] && (best < 0 || layer.ranking.score(owner) < layer.ranking.score(layer.owners[best])))
+            best = slot;
+    }
+    if (best >= 0) layer.slots[layer.owners[best]] = -1;
+    return best;
+}
+
+void DiskTier::begin(int number, const std::vector<int>& routes, int tokens) {
+    Layer& layer = layers_.at(number);
+    layer.ranking.age(tokens);
+    std::vector<int> misses;
+    uint8_t* overflow = overflow_;
+    for (int expert = 0; expert < layer.files->experts; ++expert) {
+        if (!routes[expert]) continue;
+        layer.ranking.use(expert, float(routes[expert]), tokens);
+        Place& place = places_[expert];
+        int& slot = layer.slots[expert];
+        place.hit = slot >= 0;
+        for (auto& ready : place.ready) ready.store(place.hit, std::memory_order_relaxed);
+        if (!place.hit) {
+            misses.push_back(expert);
+            count(kDiskRoutes, routes[expert]);
+            if (slot = take_slot(layer, routes); slot >= 0) layer.owners[slot] = expert;
+        }
+        place.memory =
+            slot >= 0 ? layer.memory + slot * layer.slot_bytes : std::exchange(overflow, overflow + layer.slot_bytes);
+    }
+    count(kDiskReads, misses.size());
+    {
+        // In the order of use: every gate and up is needed before any down.
+        const std::lock_guard lock(mutex_);
+        current_ = &layer;
+        for (const int expert : misses) reads_.insert(reads_.end(), {{expert, kGate}, {expert, kUp}});
+        for (const int expert : misses) reads_.push_back({expert, kDown});
+    }
+    if (!misses.empty()) wanted_.notify_all();
+}
+
+const uint8_t* DiskTier::matrix(int expert, int role) {
+    const Place& place = places_[expert];
+    if (!place.ready[role].load(std::memory_order_acquire)) {
+        std::unique_lock lock(mutex_);
+        arrived_.wait(lock, [&] { return place.ready[role].load(); });
+    }
+    return place.memory + current_->offsets[role] + current_->files->stacks[role].start(expert) % kPage;
+}
+
+void DiskTier::serve_reads() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+        wanted_.wait(lock, [this] { return closing_ || !reads_.empty(); });
+        if (closing_) return;
+        const Read read = reads_.front();
+        reads_.pop_front();
+        const Stack& stack = current_->files->stacks[read.role];
+        uint8_t* destination = places_[read.expert].memory + current_->offsets[read.role];
+        lock.unlock();
+        const uint64_t start = stack.start(read.expert);
+        const size_t least = start % kPage + stack.bytes();
+        std::string failure;
+        try {
+            files_.of(stack).read(destination, start - start % kPage, round_up(least, kPage), least);
+        } catch (const std::runtime_error& error) {
+            failure = error.what();
+        }
+        count(kDiskBytes, round_up(least, kPage));
+        lock.lock();
+        if (error_.empty()) error_ = failure;
+        places_[read.expert].ready[read.role].store(true, std::memory_order_release);
+        arrived_.notify_all();
+    }
+}
+
+std::string DiskTier::error() {
+    const std::lock_guard lock(mutex_);
+    return error_;
+}
+
+}  // namespace strata::tiers

@@ -1,0 +1,76 @@
+// Experts that RAM can't hold. Each layer has a share of the budget as slots, and misses are read in the background
+// while the hits are computed.
+//
+// A batch can need more experts than its layer has slots. The rest go to an overflow area that all layers share.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "cpu/experts.h"
+#include "tiers/catalog.h"
+#include "tiers/ranking.h"
+
+namespace strata::tiers {
+
+class DiskTier final : public cpu::ExpertSource {
+public:
+    DiskTier(Catalog catalog, size_t budget);
+    ~DiskTier() override;
+
+    bool holds(int layer) const { return layers_.count(layer); }
+
+    // Gives a place to each expert that has routes, and starts reading the misses. Ends the previous batch.
+    void begin(int layer, const std::vector<int>& routes, int tokens);
+    bool was_hit(int expert) const { return places_[expert].hit; }
+
+    const uint8_t* matrix(int expert, int role) override;
+
+    // Why a read failed, or empty. The results of that batch are wrong.
+    std::string error();
+
+private:
+    struct Layer {
+        const LayerFiles* files;
+        Ranking ranking;
+        size_t offsets[kRoles];  // in a slot
+        size_t slot_bytes;
+        uint8_t* memory;
+        std::vector<int> owners;  // by slot: an expert, or -1
+        std::vector<int> slots;   // by expert: a slot, or -1
+    };
+
+    struct Place {
+        uint8_t* memory = nullptr;
+        bool hit = false;
+        std::atomic<bool> ready[kRoles] = {};
+    };
+
+    struct Read {
+        int expert;
+        int role;
+    };
+
+    int take_slot(Layer& layer, const std::vector<int>& routes);
+    void serve_reads();
+
+    Catalog catalog_;
+    Files files_;
+    std::unique_ptr<uint8_t[]> memory_;
+    uint8_t* overflow_ = nullptr;
+    std::map<int, Layer> layers_;
+    Layer* current_ = nullptr;
+    std::unique_ptr<Place[]> places_;
+
+    std::mutex mutex_;
+    std::condition_variable wanted_, arrived_;
+    std::deque<Read> reads_;
+    std::string error_;
+    bool closing_ = false;
+    std::vector<std::thread> readers_;
+};
+
+}  // namespace strata::tiers

@@ -1,0 +1,38 @@
+// Which of a layer's experts are worth keeping: each use counts for less as it ages, so recency and frequency both
+// tell.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace strata::tiers {
+
+class Ranking {
+public:
+    explicit Ranking(int experts) : scores_(experts) {}
+
+    float score(int expert) const { return scores_[expert] / unit_; }
+
+    // Ages every score by a batch of `tokens`. Growing the unit does that without touching them.
+    void age(int tokens) {
+        unit_ *= std::exp2(std::min(tokens, kLongestBatch) / kHalfLife);
+        if (unit_ < 1e12f) return;
+        for (float& score : scores_) score /= unit_;
+        unit_ = 1;
+    }
+
+    // A whole prompt counts for no more than its last few tokens would.
+    void use(int expert, float routes, int tokens) {
+        scores_[expert] += unit_ * routes * std::min(1.0f, float(kLongestBatch) / tokens);
+    }
+
+private:
+    static constexpr float kHalfLife = 24;  // tokens
+    static constexpr int kLongestBatch = 16;
+
+    std::vector<float> scores_;
+    float unit_ = 1;
+};
+
+}  // namespace strata::tiers

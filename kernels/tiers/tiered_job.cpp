@@ -1,0 +1,94 @@
+#include "tiers/tiered_job.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "tiers/counters.h"
+
+namespace strata::tiers {
+
+TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tiers, int threads)
+    : block_(block),
+      layer_(layer),
+      disk_(tiers.disk && tiers.disk->holds(layer) ? tiers.disk.get() : nullptr),
+      gpu_(tiers.gpu.get()),
+      divided_(block.tokens <= kMostDividedTokens),
+      ids_(block.tokens * block.slots),
+      weights_(ids_.size()),
+      routes_(block.experts),
+      results_(shared_.add(divided_ ? ids_.size() * block.down.rows * sizeof(float) : 0)) {
+    for (int wave = 0; wave < (divided_ ? kWaves : 1); ++wave) {
+        cpu::ExpertBlock part = block;
+        part.source = disk_;
+        if (divided_) {
+            wave_ids_[wave].resize(ids_.size());
+            part.ids = {wave_ids_[wave].data(), block.slots * sizeof(int32_t)};
+            part.router_weights = {};
+            part.down_bias = {};
+            part.counts = nullptr;
+            part.keeps_unrouted = true;
+        }
+        wave_workspaces_[wave] = shared_.add(waves_[wave].emplace(part, threads).workspace_bytes(threads));
+    }
+}
+
+void TieredJob::divide() {
+    const size_t row_bytes = block_.down.rows * sizeof(float);
+    for (size_t route = 0; route < ids_.size(); ++route) {
+        const int token = int(route) / block_.slots, slot = int(route) % block_.slots, id = block_.ids.at(token)[slot];
+        ids_[route] = id >= 0 && id < block_.experts ? id : -1;
+        weights_[route] = block_.router_weights ? *block_.router_weights.at(token, slot) : 1;
+        if (ids_[route] < 0) continue;
+        ++routes_[id];
+        if (divided_ && block_.counts) block_.counts[id].fetch_add(1, std::memory_order_relaxed);
+    }
+    if (gpu_ && divided_) gpu_->begin(layer_, block_, routes_);
+    if (disk_) disk_->begin(layer_, routes_, block_.tokens);
+    for (int wave = 0; wave < kWaves && waves_[wave]; ++wave) {
+        waves_[wave]->attach(shared(wave_workspaces_[wave]));
+        if (!divided_) return;
+        waves_[wave]->redirect({shared(results_), block_.slots * row_bytes, row_bytes});
+        for (size_t route = 0; route < ids_.size(); ++route) {
+            const int id = ids_[route];
+            const bool in_wave = id >= 0 && routes_[id] && (!disk_ || disk_->was_hit(id)) == (wave == kAtHand);
+            wave_ids_[wave][route] = in_wave ? id : -1;
+        }
+    }
+}
+
+void TieredJob::combine(int token) {
+    const int rows = block_.down.rows, first = token * block_.slots;
+    std::vector<int> order(block_.slots);
+    std::iota(order.begin(), order.end(), first);
+    std::stable_sort(order.begin(), order.end(), [this](int left, int right) { return ids_[left] < ids_[right]; });
+    if (block_.router_weights) std::fill_n(block_.outputs.at(token), rows, 0.0f);
+    for (const int route : order) {
+        float* result = shared<float>(results_) + size_t(route) * rows;
+        if (ids_[route] < 0) {
+            if (block_.router_weights) continue;
+            std::fill_n(result, rows, 0.0f);
+        } else if (block_.down_bias) {
+            block_.vectors->add_scaled(result, block_.down_bias.at(ids_[route]), rows, 1);
+        }
+        if (block_.router_weights) {
+            block_.vectors->add_scaled(block_.outputs.at(token), result, rows, weights_[route]);
+        } else {
+            std::memcpy(block_.outputs.at(token, route - first), result, rows * sizeof(float));
+        }
+    }
+}
+
+void TieredJob::run(int thread) {
+    dividing_.run_and_wait(1, [this](int) { divide(); });
+    waves_[kAtHand]->run(thread);
+    if (!divided_) return;
+    waves_[kArriving]->run(thread);
+    collecting_.run_and_wait(1, [this](int) {
+        const size_t row_bytes = block_.down.rows * sizeof(float);
+        if (gpu_) gpu_->finish({shared(results_), block_.slots * row_bytes, row_bytes});
+    });
+    for (auto& wave : waves_) wave->wait();
+    combining_.run(block_.tokens, [this](int token) { combine(token); });
+}
+
+}  // namespace strata::tiers
