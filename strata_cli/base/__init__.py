@@ -1,0 +1,1 @@
+"""What every layer needs: errors, folders, files, settings and safe terminal text."""

@@ -1,0 +1,95 @@
+"""How a model is run. Declared once, for the command line, the environment, config.toml and the Python API."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+def option(
+    default: Any, group: str, metavar: str, text: str, check: Callable[[Any], str] | None = None, **bounds: float
+) -> Any:
+    """`check` tidies a value, or raises ValueError."""
+    about = {"group": group, "metavar": metavar, "help": text, "check": check, "bounds": bounds}
+    return field(default=default, metadata=about)
+
+
+def _items(value: Any) -> list[str]:
+    return [str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))]
+
+
+def _cache_size(value: Any) -> str:
+    text = str(value).strip().lower()
+    if not re.fullmatch("auto|off|[0-9]{1,9}", text):
+        raise ValueError("it should be auto, off or a number of MiB")
+    return text
+
+
+def _shares(value: Any) -> str:
+    items = _items(value)
+    if not all(re.fullmatch(r"[0-9]*\.?[0-9]+", item) for item in items) or not 0 < sum(map(float, items)) < math.inf:
+        raise ValueError("it should be a share for each GPU, such as 3,1")
+    return ",".join(items)
+
+
+def _endpoints(value: Any) -> str:
+    items = _items(value)
+    if not all(re.fullmatch(r"[\w.-]+:[0-9]{1,5}", item) and int(item.split(":")[1]) < 2**16 for item in items):
+        raise ValueError("it should be HOST:PORT, or several of those with commas between")
+    return ",".join(items)
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_context: int | None = option(
+        None, "Engine", "N", "Tokens that a request can hold. Default: what fits, up to 65,536.", ge=16, le=2**24
+    )
+    threads: int | None = option(None, "Engine", "N", "CPU threads. Default: one per core.", ge=1, le=512)
+    backend: Literal["strata", "ggml"] = option("strata", "Engine", "strata|ggml", "Whose kernels run on the CPU.")
+    kv: Literal["f16", "int8", "q4"] = option("f16", "Engine", "f16|int8|q4", "Precision of the KV cache.")
+    prefill: int | None = option(None, "Engine", "N", "Prompt tokens read per step.", ge=1, le=32_768)
+    parallel: int = option(4, "Engine", "N", "Requests generated at once.", ge=1, le=64)
+    prefix_cache_mib: int | None = option(
+        None, "Engine", "N", "RAM for parked conversations. Default: what is spare, up to 4,096.", ge=0
+    )
+    chat_template: Path | None = option(None, "Engine", "FILE", "A Jinja template to use in place of the model's.")
+    mmproj: Path | None = option(None, "Engine", "FILE", "A vision projector, for pictures.")
+    rope_scale: float | None = option(
+        None, "Engine", "F", "Stretch the trained context by this, with YaRN.", ge=1, le=64
+    )
+
+    spec: int | None = option(
+        None, "Drafting", "N", "Most tokens drafted per step; 0 is off. Default: 24, or 3 for hybrids.", ge=0, le=63
+    )
+    spec_min_p: float = option(0.3, "Drafting", "P", "Least chance of acceptance worth drafting.", ge=0, le=1)
+    mtp: Path | None = option(None, "Drafting", "FILE", "A multi-token prediction head, if the model's file has none.")
+
+    expert_cache: str = option("auto", "Experts", "auto|MIB|off", "VRAM for the busiest experts.", _cache_size)
+    expert_engine: Literal["auto", "strata", "llama"] = option(
+        "auto", "Experts", "auto|strata|llama", "Whose expert cache runs on the GPU."
+    )
+    vram_reserve_mib: int = option(768, "Experts", "N", "VRAM to leave free on each GPU.", ge=0)
+    pcie_frac: float | None = option(
+        None, "Experts", "F", "Share of cache misses to upload; the CPU computes the rest.", ge=0, le=1
+    )
+    expert_profile: Path | None = option(None, "Experts", "FILE", "Routing counts to fill the cache from at start.")
+    adapt_swaps: int = option(
+        2, "Experts", "N", "Experts per layer that Strata's GPU cache may be copying in.", ge=0, le=64
+    )
+    ram_budget_gib: float | None = option(
+        None, "Experts", "G", "RAM for experts; the rest are read from disk. Default: what is free.", gt=0, le=2**20
+    )
+    ple_io: Literal["auto", "ram", "disk"] = option("auto", "Experts", "ram|disk", "Where the n-gram table stays.")
+
+    tensor_split: str | None = option(None, "Devices", "A,B", "Each GPU's share of the layers.", _shares)
+    rpc: str | None = option(None, "Devices", "HOST:PORT[,...]", "llama.cpp RPC servers to use as GPUs.", _endpoints)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "Server", "H", "The address to listen on.")
+    port: int = option(8080, "Server", "N", "The port to listen on; 0 picks a free one.", ge=0, le=65_535)
+    api_key: str | None = option(None, "Server", "K", "Require this key of every request.")
+    queue: int = option(64, "Server", "N", "Requests that may wait their turn before more get 429.", ge=0, le=100_000)
