@@ -1,0 +1,85 @@
+"""Writes a safetensors folder as F16 GGUF files."""
+
+import math
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFWriter, LlamaFileType
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.progress import Reporter
+from strata_cli.packs.convert import language_model, vision
+from strata_cli.packs.convert.checkpoint import Checkpoint, Json, OutputTensor
+from strata_cli.packs.convert.tokenizer import add_tokenizer
+
+_NEEDED_FILE = re.compile(
+    r"(config|generation_config|preprocessor_config|tokenizer|tokenizer_config|chat_template)\.json"
+    r"|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
+)
+_ALIGNMENT = 32
+
+
+def is_needed(path: str) -> bool:
+    return bool(_NEEDED_FILE.fullmatch(path))
+
+
+def language_config(config: Json, source: object) -> Json:
+    """The language model's settings, if it is of a family that can be converted."""
+    inner = config.get("text_config") if config.get("model_type") in ("idefics3", "smolvlm") else config
+    if not isinstance(inner, dict) or inner.get("model_type") not in ("llama", "granitemoe"):
+        raise StrataError(
+            f"{source} is a {config.get('model_type', 'nameless')} model, and Strata converts only Llama, GraniteMoE "
+            "and SmolVLM.\nIt runs GGUF files of most others: search huggingface.co for the model's name and GGUF, "
+            "or make one with llama.cpp's convert_hf_to_gguf.py."
+        )
+    return inner
+
+
+def _write(writer: GGUFWriter, tensors: Iterable[OutputTensor], path: Path, reporter: Reporter) -> None:
+    typed = [(t, np.dtype("<f4" if t.exact or len(t.shape) == 1 else "<f2")) for t in tensors]
+    sizes = [math.prod(tensor.shape) * kind.itemsize for tensor, kind in typed]
+    writer.add_file_type(LlamaFileType.MOSTLY_F16)
+    for (tensor, kind), size in zip(typed, sizes, strict=True):
+        writer.add_tensor_info(tensor.name, tensor.shape, kind, size)
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    # The library wants each tensor whole, which for a large vocabulary is gigabytes. So the data is appended here.
+    with path.open("ab") as file, reporter.task("Converting", sum(sizes), in_bytes=True) as update:
+        start = file.tell()
+        for tensor, kind in typed:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            for values in tensor.slices():
+                with np.errstate(over="raise"):
+                    file.write(np.ascontiguousarray(values, kind).data)
+                update(file.tell() - start)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+
+
+def convert(folder: Path, name: str, model_path: Path, projector_path: Path, reporter: Reporter) -> None:
+    """Writes the model, and its projector if it has vision."""
+    checkpoint = Checkpoint(folder)
+    config = language_config(checkpoint.config, folder)
+    advice = "Download it again, or use a GGUF of it."
+    try:
+        stored = checkpoint.tensors()
+        seeing = {key: stored.pop(key) for key in list(stored) if vision.is_vision_tensor(key)}
+        writer = GGUFWriter(None, config["model_type"])
+        writer.add_name(name)
+        language_model.add_settings(writer, config)
+        add_tokenizer(writer, checkpoint, config["vocab_size"])
+        _write(writer, language_model.output_tensors(stored, config), model_path, reporter)
+        if seeing:
+            writer = GGUFWriter(None, "clip")
+            vision.add_settings(writer, checkpoint)
+            _write(writer, vision.output_tensors(seeing), projector_path, reporter)
+    except KeyError as error:
+        raise StrataError(f"The model in {folder} lacks the setting {error}.\n{advice}") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, struct.error) as error:
+        raise StrataError(f"The model in {folder} can't be converted: {error}.\n{advice}") from None

@@ -1,0 +1,81 @@
+"""A pack: a folder whose pack.json says which files make up a model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.files import read_text, write_atomically
+from strata_cli.packs.shards import ShardSet, open_shards
+
+FORMAT = 1
+MANIFEST_NAME = "pack.json"
+PROFILE_NAME = "profile.json"
+
+Role = Literal["model", "projector", "draft"]
+
+
+class PackFile(BaseModel, frozen=True):
+    role: Role
+    path: str  # inside the pack if relative. An absolute path is someone else's file, which Strata only reads.
+    size: int
+    sha256: str | None = None
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    source: str  # an absolute path, or a Hub repository
+    revision: str | None = None
+    quant: str | None = None
+    architecture: str
+    files: tuple[PackFile, ...]
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")
+
+
+@dataclass(frozen=True)
+class Pack:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files)
+
+    def locate(self, file: PackFile) -> Path:
+        path = self.folder / file.path
+        if not path.exists():
+            raise StrataError(
+                f"The pack {self.name} needs {path}, which has been moved or deleted.\n"
+                f"Put it back, or run `strata models remove {self.name}` and pack the model again."
+            )
+        return path
+
+    def paths(self, role: Role) -> list[Path]:
+        return [self.locate(file) for file in self.manifest.files if file.role == role]
+
+    def shards(self) -> ShardSet:
+        return open_shards(self.paths("model")[0])
+
+
+def read_pack(folder: Path) -> Pack:
+    path = folder / MANIFEST_NAME
+    damaged = StrataError(f"{path} is damaged.\nRun `strata models remove {folder.name}` and pack the model again.")
+    try:
+        stored = json.loads(read_text(path, 2**20))
+        if stored["format"] > FORMAT:
+            raise StrataError(f"{path} has format {stored['format']}, from a newer Strata. Update Strata to use it.")
+        manifest = Manifest.model_validate(stored)
+    except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
+        raise damaged from None
+    if not any(file.role == "model" for file in manifest.files):
+        raise damaged
+    return Pack(folder, manifest)
