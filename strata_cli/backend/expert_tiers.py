@@ -1,0 +1,161 @@
+"""Sets up the disk and GPU tiers as the plan says, and keeps count of where experts were found."""
+
+import ctypes
+import mmap
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from strata_cli.backend.kernels import Kernels
+from strata_cli.backend.plan import DISK, RAM, Part, Plan
+from strata_cli.backend.profile import read_profile, write_profile
+from strata_cli.backend.shape import EXPERT_TENSOR
+from strata_cli.backend.spec import ModelSpec
+from strata_cli.base.errors import EngineError, StrataError
+
+_ROLES = {"gate": (0,), "up": (1,), "gate_up": (0, 1), "down": (2,)}
+_PROFILE_SECONDS = 60
+
+
+def _mapped_ranges(spec: ModelSpec, *, experts_only: bool) -> list[tuple[int, int]]:
+    """The addresses and lengths at which the model's files are mapped. Only Linux says."""
+    if sys.platform != "linux":
+        return []
+    spans: dict[str, list[tuple[int, int]]] = {}
+    for path, header in zip(spec.shards.paths, spec.shards.headers, strict=True):
+        tensors = (t for t in header.tensors if not experts_only or re.fullmatch(EXPERT_TENSOR, t.name))
+        spans[str(path.resolve())] = [
+            (header.data_start + t.offset, header.data_start + t.offset + t.size) for t in tensors
+        ]
+    ranges = []
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+        addresses, _, offset, _, _, *name = line.split(maxsplit=5)
+        low, high = (int(address, 16) for address in addresses.split("-"))
+        for start, end in spans.get("".join(name), ()):
+            first = max(low, (low + start - int(offset, 16)) // mmap.PAGESIZE * mmap.PAGESIZE)
+            if (last := min(high, low + end - int(offset, 16))) > first:
+                ranges.append((first, last - first))
+    return ranges
+
+
+def _drop_pages(ranges: list[tuple[int, int]]) -> None:
+    """They are read from the file again if they are ever needed."""
+    for address, length in ranges:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+class ExpertTiers:
+    def __init__(self, spec: ModelSpec, plan: Plan, kernels: Kernels | None, notice: Callable[[str], None]) -> None:
+        self._spec, self._plan, self._kernels, self._notice = spec, plan, kernels, notice
+        self._shape = (len(spec.shape.layers), spec.shape.experts)
+        self._earlier = self._read_profile()
+        self._saved_at, self._counted = -_PROFILE_SECONDS - 1.0, (0, 0)
+        self._routes_per_token = spec.shape.experts_used * sum(bool(layer.expert_bytes) for layer in spec.shape.layers)
+        self.streams_experts = plan.experts_on_host and any(not h.startswith((RAM, "RPC")) for h in plan.homes)
+        self.gpu_engine = "llama" if plan.size(Part.EXPERT_CACHE) else None
+        self._tiered = False
+        self._dropped_each_step: list[tuple[int, int]] = []
+
+        if self.gpu_engine and spec.options.expert_engine == "strata":
+            self._open_gpu_tier()
+        if plan.size(Part.EXPERTS, DISK):
+            self._open_disk_tier()
+        if self._tiered or plan.gpu_layers:
+            # Loading reads the whole file in, though what went to a GPU or stays on disk isn't needed there.
+            _drop_pages(_mapped_ranges(spec, experts_only=False))
+
+    def _read_profile(self) -> list[list[int]]:
+        try:
+            return read_profile(self._spec.profile, *self._shape)
+        except StrataError:
+            if self._spec.options.expert_profile:
+                raise
+            return np.zeros(self._shape, int).tolist()
+
+    def _describe_experts(self, kernels: Kernels) -> None:
+        for path, header in zip(self._spec.shards.paths, self._spec.shards.headers, strict=True):
+            for tensor in header.tensors:
+                match = re.fullmatch(EXPERT_TENSOR, tensor.name)
+                roles = _ROLES[match[2]] if match and int(match[1]) < self._shape[0] else ()
+                for part, role in enumerate(roles):
+                    start = header.data_start + tensor.offset + part * tensor.size // tensor.shape[2] // 2
+                    layer = int(tensor.name.split(".")[1])
+                    kernels.describe_experts(layer, role, path, start, tensor, tensor.shape[1] // len(roles))
+
+    def _open_gpu_tier(self) -> None:
+        homes = {layer: home for layer, home in enumerate(self._plan.homes[:-1]) if home != RAM}
+        if not self._kernels:
+            problem = "it is part of Strata's kernels, which are off"
+        elif not all(home.startswith("CUDA") for home in homes.values()):
+            problem = "it needs CUDA devices"
+        else:
+            self._describe_experts(self._kernels)
+            for layer, home in homes.items():
+                budget = self._plan.size(Part.EXPERT_CACHE, home)
+                if self._spec.shape.layers[layer].expert_bytes:
+                    self._kernels.assign_layer(layer, int(home.removeprefix("CUDA")), budget, self._earlier[layer])
+            problem = self._kernels.open_gpu_tier(self._spec.options.adapt_swaps)
+        if problem:
+            self.close()
+            self._notice(f"Strata's GPU expert cache can't be used: {problem}. Using llama.cpp's.")
+        else:
+            self.gpu_engine, self._tiered = "strata", True
+
+    def _open_disk_tier(self) -> None:
+        roles = {match[2] for t in self._spec.shards.tensors if (match := re.fullmatch(EXPERT_TENSOR, t.name))}
+        if not self._kernels or not roles & {"gate", "gate_up"}:
+            self._notice("Without Strata's expert kernels, the system decides which experts stay in RAM.")
+            return
+        self._describe_experts(self._kernels)
+        if problem := self._kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM)):
+            raise EngineError(f"Can't keep experts on disk: {problem}.\nTry another --ram-budget-gib.")
+        self._tiered = True
+        if self._plan.gpu_layers:  # uploads to a GPU read the mapping
+            self._dropped_each_step = _mapped_ranges(self._spec, experts_only=True)
+
+    def close(self) -> None:
+        if self._kernels:
+            self._kernels.close_tiers()
+
+    def counters(self) -> dict[str, int]:
+        if not self._kernels:
+            return {}
+        return {"routes": int(self._kernels.routing_counts(*self._shape).sum()), **self._kernels.counters()}
+
+    def routing(self) -> list[list[int]] | None:
+        return self._kernels.routing_counts(*self._shape).tolist() if self._kernels and self._shape[1] else None
+
+    def after_step(self, tokens: int) -> tuple[int, int]:
+        """The step's routes, and how many of those missed the fastest tier."""
+        if not self._kernels:
+            return 0, 0
+        routed = tokens * self._routes_per_token
+        if not (self._tiered or self.gpu_engine):
+            return routed, 0
+        if problem := self._kernels.tier_error():
+            raise EngineError(problem)
+        _drop_pages(self._dropped_each_step)
+        counters = self.counters()
+        now = (counters["routes"] - counters["gpu_routes"], counters["disk_routes"])
+        on_cpu, from_disk = (new - old for new, old in zip(now, self._counted, strict=True))
+        self._counted = now
+        if self.gpu_engine != "llama":
+            return routed, on_cpu if self.gpu_engine else from_disk
+        # llama.cpp shows only the misses that it leaves to the CPU, which are a known share of them all.
+        cpu_share = 1 - self._plan.pcie_frac
+        return (routed, round(on_cpu / cpu_share)) if cpu_share > 0.01 else (0, 0)
+
+    def when_idle(self) -> None:
+        """Keeps the pack's profile up to date. Old counts fade, since busy experts differ from task to task."""
+        if self.gpu_engine != "strata" or self._spec.options.expert_profile:
+            return
+        counts = np.array(self.routing())
+        if counts.any() and time.monotonic() - self._saved_at > _PROFILE_SECONDS:
+            self._saved_at = time.monotonic()
+            with suppress(OSError):
+                write_profile(self._spec.profile, (counts + np.array(self._earlier) * 3 // 4).astype(int).tolist())

@@ -1,0 +1,63 @@
+"""A running model that can be talked to."""
+
+from typing import Self
+
+from strata_cli.backend.errands import quantize
+from strata_cli.backend.spec import ModelSpec, model_spec
+from strata_cli.base.files import read_text
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.progress import Reporter
+from strata_cli.chat.conversation import Turn
+from strata_cli.chat.prompter import Prompter
+from strata_cli.chat.template import PLAIN_TEMPLATE, Template
+from strata_cli.engine.request import Request
+from strata_cli.engine.supervisor import Engine
+from strata_cli.packs.packer import Packer
+
+_MAX_TEMPLATE_BYTES = 2**20
+
+
+def find_model(reference: str | None, options: EngineOptions, reporter: Reporter) -> ModelSpec:
+    """Packs the model first if it has to."""
+    return model_spec(Packer(quantize, reporter).obtain(reference), options)
+
+
+def _template_source(spec: ModelSpec, reporter: Reporter) -> str:
+    if spec.options.chat_template:
+        return read_text(spec.options.chat_template, _MAX_TEMPLATE_BYTES)
+    source = spec.shards.header.metadata.get("tokenizer.chat_template")
+    if isinstance(source, str) and source:
+        return source
+    reporter.notice(f"{spec.name} has no chat template, so a plain one is used. --chat-template gives it another.")
+    return PLAIN_TEMPLATE
+
+
+class ChatModel:
+    def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
+        source = _template_source(spec, reporter)
+        Template(source, "", "")  # a broken one is refused before the wait for the model
+        self.name = spec.name
+        self.engine = Engine(spec, reporter)
+        info = self.engine.info
+        self.prompter = Prompter(Template(source, info.bos_text, info.eos_text), info.special_tokens)
+        for notice in info.notices:
+            reporter.notice(notice)
+
+    def count_tokens(self, turn: Turn) -> int:
+        return len(self.engine.tokenize(self.prompter.prompt(turn).parts))
+
+    def prepare(self, turn: Turn) -> Request:
+        """Raises RequestError if the turn can't be run."""
+        prompt = self.prompter.prompt(turn)
+        request = self.prompter.request(turn, prompt, self.engine.tokenize(prompt.parts))
+        self.engine.check(request)
+        return request
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,93 @@
+"""A conversation and what is asked of its next turn, in no API's dialect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strata_cli.backend.pictures import Picture
+from strata_cli.backend.sampling import Sampling
+from strata_cli.base.errors import RequestError
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+MAX_PICTURES = 32
+MAX_NESTING = 64
+
+
+def nesting(value: Any) -> int:
+    """How deep a JSON value's objects and arrays go."""
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON text
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: Sequence[str | Picture] = ()
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    call_id: str = ""  # of the call that a tool message answers
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    messages: Sequence[Message]
+    continues: bool = False  # the last message is the assistant's, and the reply goes on from it
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None
+    parallel_calls: bool = True
+    schema: Json | None = None
+    effort: str | None = None  # one of EFFORTS, or None for the model's default
+    thinking_budget: int | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    stops: Sequence[str] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    logprobs: int | None = None
+    ignore_eos: bool = False
+    streamed: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise RequestError("There are no messages. Send at least one.")
+        if self.effort not in (None, *EFFORTS):
+            raise RequestError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
+        if self.named_tool is not None and self.named_tool not in (tool.name for tool in self.tools):
+            raise RequestError(f"tool_choice names {self.named_tool!r}, which is not among the tools.")
+        if self.tool_choice == "required" and not self.tools:
+            raise RequestError("tool_choice requires a call, and there are no tools.")
+        if len(self.pictures) > MAX_PICTURES:
+            raise RequestError(f"A request can have up to {MAX_PICTURES} pictures. Leave out the older ones.")
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Picture)]
+
+    @property
+    def forces_call(self) -> bool:
+        return self.named_tool is not None or self.tool_choice == "required"
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [t for t in self.tools if self.tool_choice != "none" and self.named_tool in (None, t.name)]

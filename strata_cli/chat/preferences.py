@@ -1,0 +1,37 @@
+"""The settings of one chat."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from strata_cli.backend.sampling import Sampling
+from strata_cli.base.errors import RequestError
+from strata_cli.chat.conversation import EFFORTS
+from strata_cli.engine.request import Request
+
+
+@dataclass(frozen=True)
+class Preferences:
+    system: str = ""
+    effort: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    first_entry: int = 0  # earlier ones are no longer sent, at the user's wish
+
+    @property
+    def sampling(self) -> Sampling:
+        names = ("temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed")
+        return Sampling(**{name: getattr(self, name) for name in names})
+
+    def changed(self, **changes: Any) -> "Preferences":
+        """Raises RequestError for a value that a request would be refused for."""
+        new = replace(self, **changes)
+        if new.effort not in (None, *EFFORTS):
+            raise RequestError(f"The thinking level must be one of: {', '.join(EFFORTS)}.")
+        Request(prompt=[0], max_tokens=new.max_tokens, stops=new.stops, sampling=new.sampling)
+        return new

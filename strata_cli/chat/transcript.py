@@ -1,0 +1,69 @@
+"""Gathers a stream of events into a whole reply."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from strata_cli.engine.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Event,
+    Finish,
+    FinishReason,
+    Reasoning,
+    Score,
+    Text,
+)
+
+_ENDINGS = {
+    FinishReason.STOP_STRING: "ended at a stop string",
+    FinishReason.TOOL_CALLS: "ended with a tool call",
+    FinishReason.END_OF_TURN: "finished",
+    FinishReason.MAX_TOKENS: "cut at the token limit",
+    FinishReason.REPETITION: "cut for repeating itself",
+    FinishReason.CONTEXT_FULL: "cut because the context is full",
+    FinishReason.CANCELLED: "stopped",
+    FinishReason.FAILED: "failed",
+    None: "interrupted",
+}
+
+
+def describe_ending(reason: FinishReason | None) -> str:
+    return _ENDINGS[reason]
+
+
+@dataclass
+class WrittenCall:
+    name: str
+    arguments: str = ""
+    whole: bool = False
+
+
+@dataclass
+class Transcript:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[WrittenCall] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    finish: Finish | None = None
+    events: list[Event] = field(default_factory=list)
+
+    def add(self, events: Iterable[Event]) -> "Transcript":
+        for event in events:
+            self.events.append(event)
+            match event:
+                case Text(text):
+                    self.text += text
+                case Reasoning(text):
+                    self.reasoning += text
+                case CallStart(name):
+                    self.calls.append(WrittenCall(name))
+                case CallArguments(text):
+                    self.calls[-1].arguments += text
+                case CallEnd():
+                    self.calls[-1].whole = True
+                case Score():
+                    self.scores.append(event)
+                case Finish():
+                    self.finish = event
+        return self

@@ -1,0 +1,152 @@
+"""A request in progress: its tokens, and what happens to each new one. It knows nothing of batches or slots."""
+
+import math
+import time
+from dataclasses import replace
+
+from strata_cli.backend.context import Floats
+from strata_cli.backend.model import Model
+from strata_cli.backend.sampler import Sampler
+from strata_cli.backend.sampling import with_defaults
+from strata_cli.engine.events import Event, Finish, FinishReason, Reasoning, Score, Started
+from strata_cli.engine.reply import Reply
+from strata_cli.engine.request import Request, Thinking
+from strata_cli.engine.scores import score_token
+
+MOST_REPEATS = 256
+_CAP_THAT_PROTECTS_THE_ANSWER = 1024
+
+
+def thinking_limit(budget: int | None, cap: int, wrap_up_tokens: int) -> float:
+    """The output token at which to wrap up. A quarter of the cap is kept for the answer."""
+    protected = cap >= _CAP_THAT_PROTECTS_THE_ANSWER or (budget is not None and budget >= cap)
+    return min(budget or math.inf, cap - cap // 4 - wrap_up_tokens if protected else math.inf)
+
+
+class Sequence:
+    def __init__(self, number: int, request: Request, model: Model) -> None:
+        self.number, self.request = number, request
+        self.tokens = list(request.prompt)
+        self.events: list[Event] = []
+        self.finished = False
+        self.drafted = self.accepted = 0
+        self.experts_routed = self.experts_missed = 0
+        self.scored = 0 if request.score_prompt else len(self.tokens)  # prompt tokens that need no score, or have it
+
+        self._vocabulary = vocabulary = model.vocabulary
+        room = model.plan.context - len(self.tokens)
+        own_cap = request.max_tokens is not None and request.max_tokens <= room
+        self._cap = request.max_tokens or 0 if own_cap else room
+        self._cap_reason = FinishReason.MAX_TOKENS if own_cap else FinishReason.CONTEXT_FULL
+        self._reply = Reply(request.stops, request.parser())
+        self._constraint = model.grammars.compile(request.grammar) if request.grammar else None
+        bias = {
+            **request.sampling.logit_bias,
+            **dict.fromkeys(vocabulary.endings if request.ignore_eos else (), -math.inf),
+        }
+        sampling = with_defaults(request.sampling, model.default_sampling)
+        self._sampler = Sampler(sampling, vocabulary.size, request.prompt, bias, model.kernels)
+
+        self._thinking = request.thinking or Thinking(None, "", ("",))
+        self._wrap_up = vocabulary.encode(self._thinking.wrap_up, continuing=True)
+        ending = len(self._wrap_up) + len(vocabulary.encode(self._thinking.closings[0], continuing=True))
+        self._thinking_limit = (
+            thinking_limit(self._thinking.budget, self._cap, ending) if request.thinking else math.inf
+        )
+        self._closings = self._repeats = self._output = self._reasoning = self._cached = 0
+        self._started_at = self._first_token_at = self._last_token_at = 0.0
+
+    @property
+    def tokens_left(self) -> int:
+        return self._cap - self._output
+
+    def start(self, cached: int) -> None:
+        if not self._started_at:  # and not when it resumes after being set aside
+            self._started_at, self._cached = time.perf_counter(), cached
+            self.events.append(Started(len(self.tokens), cached))
+            if self.request.score_prompt:
+                self.events.append(Score(self._vocabulary.piece(self.tokens[0]), None, in_prompt=True))
+                self.scored = 1
+
+    def _score(self, logits: Floats, token: int) -> Score:
+        logprob, top = score_token(logits, token, self.request.logprobs or 0, self._vocabulary)
+        return Score(self._vocabulary.piece(token), logprob, top)
+
+    def score_prompt(self, logits: Floats) -> None:
+        self.events.append(replace(self._score(logits, self.tokens[self.scored]), in_prompt=True))
+        self.scored += 1
+
+    def advance(self, logits: Floats) -> None:
+        """Samples a token. It may end the reply, or be followed by tokens that end the thinking."""
+        self._last_token_at = time.perf_counter()
+        self._first_token_at = self._first_token_at or self._last_token_at
+        if not self.tokens_left:
+            return self.finish(self._cap_reason)
+        parser, endings = self._reply.parser, self._vocabulary.endings
+        constraint = None if parser.thinking else self._constraint
+        token = self._sampler.sample(logits, constraint.allowed() if constraint else None)
+        leaves_thinking = token in self._thinking.interruptions or (token in endings and not self._closings)
+        if self.request.thinking and parser.thinking and leaves_thinking:
+            return self._close_thinking([])
+        if self.request.logprobs is not None:
+            self.events.append(replace(self._score(logits, token), in_answer=not (parser.thinking or token in endings)))
+        if token in endings:
+            self._output += 1
+            return self.finish(FinishReason.END_OF_TURN)
+        if constraint:
+            constraint.accept(token)
+        self._append(token)
+        if not self.finished and parser.thinking and self._output >= self._thinking_limit and self._reply.at_boundary:
+            self._close_thinking(self._wrap_up)
+        return None
+
+    def _close_thinking(self, wrap_up: list[int]) -> None:
+        """Extends the live sequence, so nothing that has been read is read again."""
+        closings = self._thinking.closings
+        closing = closings[min(self._closings, len(closings) - 1)]
+        self._closings += 1
+        self._reply.parser.thinking_was_cut = True
+        for token in wrap_up + self._vocabulary.encode(closing, continuing=True):
+            if not self.finished:
+                self._append(token)
+
+    def _append(self, token: int) -> None:
+        self._repeats = self._repeats + 1 if token == self.tokens[-1] else 1
+        self.tokens.append(token)
+        self._sampler.accept(token)
+        self._output += 1
+        parser, piece = self._reply.parser, self._vocabulary.piece(token)
+        was_thinking = parser.thinking
+        self._reasoning += was_thinking
+        if token not in self._vocabulary.control or parser.keeps(piece.decode(errors="replace")):
+            events = self._reply.feed(piece)
+            if was_thinking and self._constraint:  # the grammar has not seen whatever shares a token with the tag
+                events = [event for event in events if isinstance(event, Reasoning)]
+            self.events += events
+        if self._reply.is_over or (self._constraint and self._constraint.finished):
+            self.finish(FinishReason.END_OF_TURN)
+        elif self._repeats >= MOST_REPEATS:
+            self.finish(FinishReason.REPETITION)
+        elif not self.tokens_left:
+            self.finish(self._cap_reason)
+
+    def finish(self, cause: FinishReason, detail: str | None = None) -> None:
+        events, reason, stop = self._reply.finish(cause)
+        self._sampler.close()
+        self.finished = True
+        prompt_read_at = self._first_token_at or time.perf_counter()
+        record = Finish(
+            reason=reason,
+            detail=stop or detail,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self._cached,
+            output_tokens=self._output,
+            reasoning_tokens=self._reasoning,
+            prompt_seconds=prompt_read_at - self._started_at if self._started_at else 0,
+            output_seconds=self._last_token_at - self._first_token_at,
+            refused=reason is FinishReason.FAILED,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
+            expert_hit_rate=1 - min(1, self.experts_missed / self.experts_routed) if self.experts_routed else None,
+        )
+        self.events += [*events, record]
