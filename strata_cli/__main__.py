@@ -1,0 +1,3 @@
+from strata_cli.commands.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks and calibration. Every figure is measured beside another, in alternating rounds."""

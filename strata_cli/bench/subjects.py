@@ -1,0 +1,103 @@
+"""The things that a benchmark times: a model loaded here, or any OpenAI-compatible server."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import httpx2
+
+from strata_cli.backend.sampling import Sampling
+from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.chat.chat_model import ChatModel
+from strata_cli.chat.conversation import Json, Message, Turn
+from strata_cli.chat.transcript import Transcript
+from strata_cli.engine.events import FinishReason
+from strata_cli.engine.request import Request
+from strata_cli.engine.stream import EventStream
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output_tokens: int
+    drafted: int = 0
+    accepted: int = 0
+    expert_hit_rate: float | None = None
+
+
+class Subject(Protocol):
+    outcomes: list[Outcome]
+
+    def complete(self, prompt: str | Sequence[int], tokens: int, seed: int) -> Outcome:
+        """Samples exactly `tokens` tokens, at temperature 1 from the top 40."""
+
+    def chat(self, message: str, most_tokens: int) -> Outcome:
+        """Answers greedily."""
+
+
+class LocalSubject:
+    def __init__(self, model: ChatModel) -> None:
+        self.model = model
+        self.outcomes: list[Outcome] = []
+
+    def _run(self, request: Request) -> Outcome:
+        with EventStream(self.model.engine, request) as events:
+            finish = Transcript().add(events).finish
+        if not finish or finish.reason in (FinishReason.FAILED, FinishReason.CANCELLED):
+            raise EngineError(str(finish and finish.detail))
+        self.outcomes.append(
+            Outcome(finish.output_tokens, finish.drafted_tokens, finish.accepted_tokens, finish.expert_hit_rate)
+        )
+        return self.outcomes[-1]
+
+    def complete(self, prompt: str | Sequence[int], tokens: int, seed: int) -> Outcome:
+        ids = self.model.engine.tokenize([prompt]) if isinstance(prompt, str) else prompt
+        sampling = Sampling(temperature=1, top_k=40, top_p=1, seed=seed)
+        return self._run(Request(prompt=ids, max_tokens=tokens, sampling=sampling, ignore_eos=True, streamed=False))
+
+    def chat(self, message: str, most_tokens: int) -> Outcome:
+        messages, greedy = [Message("user", [message])], Sampling(temperature=0)
+        turn = Turn(messages=messages, max_tokens=most_tokens, sampling=greedy, effort="none", streamed=False)
+        return self._run(self.model.prepare(turn))
+
+
+class RemoteSubject:
+    def __init__(self, url: str) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        key = os.environ.get("STRATA_AGAINST_KEY")
+        self._client = httpx2.Client(
+            timeout=httpx2.Timeout(1800, connect=10), headers={"Authorization": f"Bearer {key}"} if key else {}
+        )
+        self.outcomes: list[Outcome] = []
+        listed = self._call("GET", "/v1/models").get("data")
+        self._model = listed[0].get("id", "") if isinstance(listed, list) and listed else ""
+
+    def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+        advice = "--against needs a running OpenAI-compatible server. If it wants a key, set STRATA_AGAINST_KEY."
+        try:
+            response = self._client.request(method, self._url + path, json=body)
+            if not response.is_success:
+                raise StrataError(f"{self._url}{path} answered {response.status_code}: {response.text[:200]}\n{advice}")
+            return dict(response.json())
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, TypeError) as error:
+            raise StrataError(f"Can't use {self._url}{path}: {error}.\n{advice}") from None
+
+    def _run(self, path: str, body: Json) -> Outcome:
+        reply = self._call("POST", path, {"model": self._model, **body})
+        usage, timings = reply.get("usage") or {}, reply.get("timings") or {}
+        if "completion_tokens" not in usage:
+            raise StrataError(f"{self._url} doesn't report token usage, so its speed can't be measured.")
+        drafts = (timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
+        self.outcomes.append(Outcome(usage["completion_tokens"], *drafts, timings.get("expert_hit_rate")))
+        return self.outcomes[-1]
+
+    def complete(self, prompt: str | Sequence[int], tokens: int, seed: int) -> Outcome:
+        sampling = {"temperature": 1, "top_k": 40, "top_p": 1, "seed": seed, "ignore_eos": True}
+        return self._run("/v1/completions", {"prompt": prompt, "max_tokens": tokens, **sampling})
+
+    def chat(self, message: str, most_tokens: int) -> Outcome:
+        body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens, "temperature": 0}
+        return self._run("/v1/chat/completions", {**body, "chat_template_kwargs": {"enable_thinking": False}})
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,41 @@
+from typing import Annotated
+
+import typer
+
+from strata_cli.base.options import EngineOptions
+from strata_cli.commands.flags import ModelArgument, with_options
+
+
+@with_options
+def bench(
+    model: ModelArgument = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="URL", help="Compare with this OpenAI-compatible server, not --backend ggml.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Timed rounds of each workload.")] = 5,
+    only: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Run only the workloads that start with these.")
+    ] = None,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help="Find and remember the best GPU settings.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results, hardware and versions as JSON.")] = False,
+    *,
+    engine: EngineOptions,
+) -> None:
+    """Measure Strata side by side with stock llama.cpp."""
+    import json
+
+    from strata_cli.bench import calibration, report, session
+    from strata_cli.chat.chat_model import find_model
+    from strata_cli.commands.terminal import TerminalReporter, plain_console
+
+    reporter = TerminalReporter()
+    spec = find_model(model, engine, reporter)
+    if calibrate:
+        result = calibration.calibrate(spec, reporter, thorough=True)
+        print(json.dumps(result.as_json(), indent=2) if as_json else result.describe())
+        return
+    results = session.run_benchmark(spec, against, rounds, only, reporter)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        plain_console().print(report.render(results))

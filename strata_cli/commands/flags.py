@@ -1,0 +1,52 @@
+"""Gives a command the flags that base/options.py declares."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from strata_cli.base.options import EngineOptions, ServerOptions
+
+ModelArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]",
+        show_default=False,
+        help="A pack, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. Default: the last one used.",
+    ),
+]
+PortOption = Annotated[int | None, typer.Option(metavar="N", help="Which server, if several are running.")]
+
+
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    default = "" if field.default is None else f" Default: {field.default}."
+    option = typer.Option(metavar=field.metadata["metavar"], help=field.metadata["help"] + default, show_default=False)
+    # Taken as text: it is checked with the environment and config.toml, by the same rules.
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
+    )
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces each parameter of type EngineOptions or ServerOptions with its flags."""
+    signature = inspect.signature(command)
+    groups = {
+        name: p.annotation for name, p in signature.parameters.items() if p.annotation in (EngineOptions, ServerOptions)
+    }
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        from strata_cli.base.settings import resolve
+
+        for name, kind in groups.items():
+            values[name] = resolve(kind, {field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+        command(**values)
+
+    own = [parameter for name, parameter in signature.parameters.items() if name not in groups]
+    parameters = [*own, *(_flag(field) for kind in groups.values() for field in dataclasses.fields(kind))]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,63 @@
+"""What `strata pack` shows before it does anything."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+
+from strata_cli.backend.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.backend.plan import describe_plan, make_plan
+from strata_cli.backend.spec import model_spec
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.settings import resolve
+from strata_cli.base.text import format_size, printable
+from strata_cli.commands.terminal import TerminalReporter, plain_console
+from strata_cli.packs.manifest import Pack
+from strata_cli.packs.packer import Packer
+from strata_cli.packs.sources import Source
+
+
+def _survey(reporter: TerminalReporter) -> Survey:
+    survey = Survey.of_this_machine(resolve(EngineOptions, {}))
+    reporter.note(survey.description)
+    return survey
+
+
+def _show(offers: Sequence[Offer]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Model", "Download", "Where it would live"):
+        table.add_column(heading, overflow="fold")
+    for offer in offers:
+        table.add_row(printable(offer.reference), offer.download, printable(offer.placement))
+    console = plain_console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    if best := best_offer(offers):
+        print(printable(f"\nRecommended: strata pack {best.reference}"))
+
+
+def recommend(packer: Packer, reporter: TerminalReporter) -> None:
+    survey = _survey(reporter)
+    with reporter.task("Asking the Hub"):
+        offers = catalogue_offers(packer, survey)
+    _show(offers)
+
+
+def list_choices(sources: Sequence[Source], reporter: TerminalReporter) -> None:
+    survey = _survey(reporter)
+    with reporter.task("Reading headers"):
+        offers = survey.offers(sources)
+    _show(offers)
+
+
+def preview(found: Pack | Source, reporter: TerminalReporter) -> None:
+    survey = _survey(reporter)
+    if isinstance(found, Pack):
+        lines, shape = [f"Already packed, as {found.name}."], model_spec(found, survey.options).shape
+    else:
+        download = f"a download of {format_size(size)}" if (size := found.download_size()) else "nothing to download"
+        lines, shape = (
+            [f"Would pack {found.title}: {format_size(found.size)}, with {download}."],
+            survey.shape_of(found),
+        )
+    print(printable("\n".join(lines)))
+    print("\n".join(describe_plan(make_plan(shape, survey.machine, survey.options))))

@@ -1,0 +1,42 @@
+from typing import Annotated
+
+import typer
+
+from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.commands.flags import ModelArgument, with_options
+
+
+@with_options
+def serve(
+    model: ModelArgument = None,
+    background: Annotated[bool, typer.Option("--background", help="Return once ready, and keep serving.")] = False,
+    *,
+    server: ServerOptions,
+    engine: EngineOptions,
+) -> None:
+    """Serve a model on the OpenAI and Anthropic APIs."""
+    from strata_cli.chat.chat_model import find_model
+    from strata_cli.commands.loading import start_model
+    from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.server import run
+    from strata_cli.server.background import start_in_background
+    from strata_cli.server.guards import is_loopback
+
+    reporter = TerminalReporter()
+    if not is_loopback(server.host):
+        risk = (
+            "Traffic, the key included, is not encrypted."
+            if server.api_key
+            else "Anyone who can reach it can use it: set --api-key."
+        )
+        reporter.notice(f"Warning: listening on {server.host}, beyond this machine. {risk}")
+    with run.claim_port(server) as listener:
+        spec = find_model(model, engine, reporter)
+        if not background:
+            with start_model(spec, reporter) as loaded:
+                run.serve(loaded, listener, server)
+            return
+    with reporter.task(f"Loading {spec.name}"):
+        running = start_in_background(spec.folder, engine, server)
+    print(f"Serving {running.model} at {running.url}")
+    reporter.note(f"Log: {running.log}\n`strata stop` stops it.")

@@ -1,0 +1,104 @@
+"""POST /v1/completions"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import StrictInt
+
+from strata_cli.base.errors import RequestError
+from strata_cli.chat.chat_model import ChatModel
+from strata_cli.chat.conversation import Json
+from strata_cli.chat.transcript import Transcript
+from strata_cli.engine.events import Event, Score
+from strata_cli.engine.request import Request
+from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
+from strata_cli.server.apis.fields import Count, Generation, copies, timings
+from strata_cli.server.exchange import Writer
+
+MAX_SEQUENCES = 512
+
+
+class Body(Generation, ChoiceFields):
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    max_tokens: Count | None = None
+    echo: bool = False
+    logprobs: Count | None = None
+    suffix: str = ""
+
+    def prompts(self) -> Sequence[Any]:
+        """Each is text or a list of ids."""
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else self.prompt
+
+
+def _spelling(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # as OpenAI does it, so that two parts of characters are never the same key
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class _Writer(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: str, body: Body, echoes: list[str]) -> None:
+        super().__init__(model, body)
+        self._echoes, self._scores = dict(enumerate(echoes)), body.logprobs is not None
+        self._offsets: Counter[int] = Counter()
+
+    def _logprobs(self, index: int, scores: list[Score]) -> Json:
+        offsets, tops = [], []
+        for score in scores:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in score.piece)  # characters that start in it
+            top = {_spelling(other.piece): other.logprob for other in reversed(score.top)}
+            tops.append(
+                None
+                if score.logprob is None
+                else {**dict(reversed(top.items())), _spelling(score.piece): score.logprob}
+            )
+        return {
+            "tokens": [_spelling(score.piece) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+    def choice(self, index: int, reply: Transcript) -> Json:
+        logprobs = self._logprobs(index, reply.scores) if self._scores else None
+        return {"text": self._echoes.pop(index, "") + reply.text, "logprobs": logprobs}
+
+    def frames(self, index: int, events: list[Event]) -> Iterator[str]:
+        new = Transcript().add(events)
+        choice = {"index": index, **self.choice(index, new)}
+        if new.finish:
+            yield self.chunk(
+                [{**choice, "finish_reason": FINISH_REASONS[new.finish.reason]}], timings=timings([new.finish])
+            )
+        elif choice["text"] or new.scores:
+            yield self.chunk([{**choice, "finish_reason": None}])
+
+
+def prepare(model: ChatModel, body: Body) -> tuple[list[Request], Writer]:
+    if body.suffix:
+        raise RequestError("suffix isn't supported. Put the model's own fill-in-the-middle tokens in the prompt.")
+    if len(body.prompts()) * body.n > MAX_SEQUENCES:
+        raise RequestError(f"A request can ask for up to {MAX_SEQUENCES} completions. Split the batch.")
+    engine, requests, echoes = model.engine, [], []
+    for prompt in body.prompts():
+        request = Request(
+            prompt=engine.tokenize([prompt]) if isinstance(prompt, str) else prompt,
+            max_tokens=body.max_tokens,
+            stops=body.stops,
+            sampling=body.sampling(),
+            ignore_eos=body.ignore_eos,
+            logprobs=body.logprobs,
+            score_prompt=body.echo and body.logprobs is not None,
+            streamed=body.stream,
+        )
+        engine.check(request)
+        requests += copies(request, body.n)
+        if body.echo:
+            echoes += [prompt if isinstance(prompt, str) else engine.detokenize(prompt)] * body.n
+    return requests, _Writer(body.model or model.name, body, echoes)

@@ -1,0 +1,63 @@
+"""Failures, in the shape of the API that was called."""
+
+from starlette.responses import JSONResponse
+
+from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
+from strata_cli.base.text import encodable
+from strata_cli.chat.conversation import Json
+from strata_cli.engine.events import Finish, FinishReason
+
+# By status: OpenAI's type and code, and Anthropic's type.
+_KINDS = {
+    400: ("invalid_request_error", "invalid_request", "invalid_request_error"),
+    401: ("invalid_request_error", "invalid_api_key", "authentication_error"),
+    403: ("invalid_request_error", "forbidden", "permission_error"),
+    404: ("invalid_request_error", "not_found", "not_found_error"),
+    405: ("invalid_request_error", "method_not_allowed", "invalid_request_error"),
+    413: ("invalid_request_error", "request_too_large", "request_too_large"),
+    429: ("rate_limit_error", "rate_limit_exceeded", "rate_limit_error"),
+    500: ("server_error", "server_error", "api_error"),
+    503: ("server_error", "server_error", "overloaded_error"),
+}
+_RETRY_AFTER_SECONDS = 2
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, overflow: ContextOverflowError | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.overflow = status, encodable(message).replace("\n", " "), overflow
+
+    @classmethod
+    def of(cls, error: StrataError) -> "ApiError":
+        overflow = error if isinstance(error, ContextOverflowError) else None
+        return cls(400 if isinstance(error, RequestError) else 500, str(error), overflow)
+
+    @classmethod
+    def of_finish(cls, finish: Finish) -> "ApiError | None":
+        if finish.reason is FinishReason.CANCELLED:
+            return cls(503, "The server is shutting down, and this reply was cut short.")
+        if finish.reason is FinishReason.FAILED:
+            return cls(400 if finish.refused else 500, finish.detail or "The engine failed.")
+        return None
+
+    def for_openai(self) -> Json:
+        kind, code, _ = _KINDS[self.status]
+        message = self.message
+        if self.overflow:  # agents look for these very words, and then compact their history
+            code = "context_length_exceeded"
+            message = (
+                f"This model's maximum context length is {self.overflow.limit} tokens, reply included. However, your "
+                f"prompt has {self.overflow.tokens} tokens. Shorten it, or raise the server's --max-context."
+            )
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    def for_anthropic(self) -> Json:
+        message = self.message
+        if self.overflow:
+            message = f"prompt is too long: {self.overflow.tokens} tokens > {self.overflow.limit - 1} maximum"
+        return {"type": "error", "error": {"type": _KINDS[self.status][2], "message": message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
+        return JSONResponse(body, self.status, headers | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {}))

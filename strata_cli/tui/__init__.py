@@ -1,0 +1,1 @@
+"""The terminal apps. They see events and saved chats, never the engine."""

@@ -1,0 +1,66 @@
+"""Where the user types."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from textual import events
+from textual.message import Message
+from textual.widgets import TextArea
+
+from strata_cli.base.text import printable
+
+
+class Composer(TextArea):
+    @dataclass
+    class Submitted(Message):
+        text: str
+
+    def __init__(self, complete: Callable[[str], list[str]]) -> None:
+        super().__init__(
+            placeholder="Enter sends, Ctrl+J adds a line, / lists the commands", highlight_cursor_line=False
+        )
+        self.cursor_blink = False  # each blink is a repaint
+        self.sent: list[str] = []
+        self._complete = complete
+        self._recalled = 0  # how far back in `sent`
+        self._unsent = ""
+
+    def put(self, text: str) -> None:
+        self.load_text(printable(text))
+        self.move_cursor(self.document.end)
+
+    def _recall(self, step: int) -> None:
+        if not 0 <= self._recalled + step <= len(self.sent):
+            return
+        self._unsent = self._unsent if self._recalled else self.text
+        self._recalled += step
+        self.put(self.sent[-self._recalled] if self._recalled else self._unsent)
+
+    def _submit(self) -> None:
+        text = self.text
+        if text.strip():
+            self.sent += [text] * (self.sent[-1:] != [text])
+            self._recalled = 0
+            self.put("")
+            self.post_message(self.Submitted(text))
+
+    async def _on_key(self, event: events.Key) -> None:
+        if event.key == "enter":
+            self._submit()
+        elif event.key in ("ctrl+j", "shift+enter", "alt+enter"):
+            self.replace("\n", *self.selection, maintain_selection_offset=False)
+        elif event.key == "tab":
+            self.put(max(self.text, commonprefix(self._complete(self.text)), key=len))  # noqa: RUF071
+        elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
+            self._recall(1)
+        elif event.key == "down" and self.navigator.is_last_wrapped_line(self.cursor_location):
+            self._recall(-1)
+        else:
+            return
+        event.stop()
+        event.prevent_default()
+
+    async def _on_paste(self, event: events.Paste) -> None:
+        # Terminals send a pasted line break as a carriage return. TextArea's own handler runs next.
+        event.text = printable(event.text.replace("\r\n", "\n").replace("\r", "\n"))

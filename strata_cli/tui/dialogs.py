@@ -1,0 +1,143 @@
+"""Screens that ask the user to choose."""
+
+import time
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalGroup
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Input, Label, OptionList
+from textual.widgets.option_list import Option
+
+from strata_cli.backend.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.backend.errands import quantize
+from strata_cli.base.errors import StrataError
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.progress import Reporter
+from strata_cli.base.text import format_size, printable
+from strata_cli.chat.saved import ChatStore
+from strata_cli.packs.packer import Packer
+from strata_cli.packs.sources import Source
+from strata_cli.tui.threads import in_thread
+
+
+def _option(identity: str, title: str, detail: str, *, disabled: bool = False) -> Option:
+    return Option(Content.assemble(printable(title), "\n", (printable(f"  {detail}"), "dim")), identity, disabled)
+
+
+class Confirm(ModalScreen[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [("y", "dismiss(True)"), ("n,escape", "dismiss(False)")]
+
+    def __init__(self, question: str) -> None:
+        super().__init__()
+        self._question = question
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog"):
+            yield Label(printable(self._question), markup=False)
+            yield Label("y: yes    n: no", classes="keys")
+
+
+class _Chooser(ModalScreen[str | None]):
+    """A line to type in, over a list that the arrow keys move through."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss(None)"), ("up", "move(-1)"), ("down", "move(1)")]
+
+    def __init__(self, title: str, placeholder: str, keys: str) -> None:
+        super().__init__()
+        self._title = Label(title, markup=False)
+        self._input = Input(placeholder=placeholder)
+        self._options = OptionList()
+        self._options.can_focus = False
+        self._keys = keys
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog"):
+            yield from (self._title, self._input, self._options, Label(self._keys, classes="keys"))
+
+    @property
+    def _highlighted(self) -> str | None:
+        return self._options.highlighted_option.id if self._options.highlighted_option else None
+
+    def action_move(self, step: int) -> None:
+        (self._options.action_cursor_down if step > 0 else self._options.action_cursor_up)()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(event.option.id)
+
+
+class ChatChooser(_Chooser):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+d", "delete", priority=True)]
+
+    def __init__(self, store: ChatStore, search: str) -> None:
+        super().__init__("Saved chats", "Search", "Enter: open    Ctrl+D: delete    Esc: back")
+        self._store, self._search = store, search
+
+    def on_mount(self) -> None:
+        self._input.value = self._search
+        self.on_input_changed()
+
+    def on_input_changed(self) -> None:
+        self._options.set_options(
+            _option(
+                chat.id, chat.title, f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(chat.updated))}, {chat.model}"
+            )
+            for chat in self._store.search(self._input.value)
+        )
+        self._options.action_first()
+
+    def on_input_submitted(self) -> None:
+        self.dismiss(self._highlighted)
+
+    @work
+    async def action_delete(self) -> None:
+        identity, question = self._highlighted, Confirm("Delete this chat for good?")
+        if not identity:
+            return
+        agreed: bool = await self.app.push_screen_wait(question)
+        if agreed:
+            self._store.delete(identity)
+            self.on_input_changed()
+
+
+class ModelChooser(_Chooser):
+    """Lists the packs and the catalogue, or else the sizes of one repository."""
+
+    def __init__(self, options: EngineOptions, sizes: Sequence[Source] = ()) -> None:
+        super().__init__("Choose a model", "Or type a .gguf path or org/repo", "Enter: choose    Esc: back")
+        self._engine_options, self._sizes = options, sizes
+        self._packer = Packer(quantize, Reporter())
+
+    def on_mount(self) -> None:
+        for pack in () if self._sizes else self._packer.store.readable():
+            self._options.add_option(_option(pack.name, pack.name, f"packed, {format_size(pack.size)}"))
+        self._options.action_first()
+        self._add_offers()
+
+    def _find_offers(self) -> list[Offer]:
+        survey = Survey.of_this_machine(self._engine_options)
+        return survey.offers(self._sizes) if self._sizes else catalogue_offers(self._packer, survey)
+
+    @work
+    async def _add_offers(self) -> None:
+        self._title.update("Choose a model (asking the Hub what would fit…)")
+        try:
+            offers = await in_thread(self._find_offers)
+        except StrataError as error:
+            self._title.update(printable(f"Choose a model\n{error}"))
+            return
+        self._title.update("Choose a model")
+        for offer in offers:
+            title = offer.reference + " (recommended)" * (offer is best_offer(offers))
+            detail = f"download {offer.download}; {offer.placement}" if offer.runs else offer.placement
+            self._options.add_option(_option(offer.reference, title, detail, disabled=not offer.runs))
+        if self._highlighted is None:
+            self._options.action_first()
+
+    def on_input_submitted(self) -> None:
+        if choice := self._input.value.strip() or self._highlighted:
+            self.dismiss(choice)

@@ -1,0 +1,146 @@
+"""`strata monitor`: a live view of a running server."""
+
+import time
+from collections import deque
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
+from textual import work
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.color import Color
+from textual.containers import Horizontal
+from textual.widgets import Sparkline, Static
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.text import format_size, printable
+from strata_cli.chat.conversation import Json
+from strata_cli.server.client import fetch_status
+from strata_cli.server.registry import RunningServer
+from strata_cli.tui.threads import in_thread
+
+POLL_SECONDS = 1.0
+_FADE = 0.8  # of the heat, at each poll that finds new routes
+_SHADES = 12
+
+
+def _pooled(values: NDArray[np.float64], most: int, axis: int) -> NDArray[np.float64]:
+    starts = np.unique(np.linspace(0, values.shape[axis], max(most, 1), endpoint=False).astype(int))
+    return np.asarray(np.maximum.reduceat(values, starts, axis), np.float64)
+
+
+def heat_map(heat: NDArray[np.float64], width: int, height: int, cold: Color, hot: Color) -> Text:
+    """Layers run down and experts across. A character is two layers tall, and shows the busiest that it covers."""
+    grid = _pooled(_pooled(heat, 2 * height, 0), width, 1)
+    levels = np.rint(np.sqrt(grid / max(grid.max(), 1e-9)) * _SHADES).astype(int).tolist()
+    shades = [cold.blend(hot, level / _SHADES).rich_color for level in range(_SHADES + 1)]
+    text, cell = Text(no_wrap=True), "▀" * max(1, width // grid.shape[1])
+    for upper, lower in zip(levels[::2], [*levels[1::2], [0] * grid.shape[1]], strict=False):
+        for top, bottom in zip(upper, lower, strict=True):
+            text.append(cell, Style(color=shades[top], bgcolor=shades[bottom]))
+        text.append("\n")
+    return text[:-1]
+
+
+def _requests(recent: list[Json], most: int) -> Table:
+    table = Table(
+        "Time", "API", "Read", "Reused", "Wrote", "tok/s", "Hits", "Ended by", box=None, pad_edge=False, expand=True
+    )
+    for entry in recent[::-1][:most]:
+        rate, when = entry["expert_hit_rate"], time.strftime("%H:%M:%S", time.localtime(entry["time"]))
+        counts = (entry["prompt_tokens"] - entry["cached_tokens"], entry["cached_tokens"], entry["output_tokens"])
+        hits = "" if rate is None else f"{rate:.0%}"
+        table.add_row(
+            when, entry["api"], *(f"{count:,}" for count in counts), f"{entry['speed']:.1f}", hits, entry["reason"]
+        )
+    return table
+
+
+def _memory(status: Json) -> str:
+    engine, totals, plan = status["engine"], status["totals"], status["plan"]
+    lines = []
+    for place, parts in plan["places"].items():
+        experts = parts.get("experts", 0) + parts.get("expert cache", 0)
+        planned = sum(parts.values()) - parts.get("parked conversations", 0)
+        lines.append(f"{place}: {format_size(planned)}" + (f", experts {format_size(experts)}" if experts else ""))
+    if engine:
+        lines.append(f"Resident: {format_size(engine['resident_bytes'])}")
+        lines.append(f"Parked: {format_size(engine['parked_bytes'])}")
+        lines.append(f"KV cache: {engine['cells_used']:,}/{plan['context']:,}")
+    return "\n".join([*lines, f"Prompt tokens reused: {totals['cached'] / max(totals['prompt'], 1):.0%}"])
+
+
+class MonitorApp(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [("q,escape,ctrl+c", "quit"), ("t", "toggle_dark")]
+    CSS = """
+    #heading { height: 1; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    Sparkline, #memory, #experts, #requests { border: round $primary; padding: 0 1; }
+    Sparkline { height: 5; }
+    Horizontal { height: 3fr; }
+    #memory { width: 34; height: 100%; }
+    #experts { width: 1fr; height: 100%; }
+    #requests { height: 2fr; }
+    """
+
+    def __init__(self, server: RunningServer) -> None:
+        super().__init__()
+        self._server = server
+        self._speeds = deque([0.0] * 60, maxlen=60)
+        self._last: tuple[float, int] | None = None
+        self._routes: NDArray[np.float64] | float = 0.0
+        self._heat: NDArray[np.float64] | float = 0.0
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="heading", markup=False)
+        yield Sparkline(list(self._speeds))
+        yield Horizontal(Static(id="memory", markup=False), Static(id="experts"))
+        yield Static(id="requests")
+
+    def on_mount(self) -> None:
+        titles = {"#memory": "Memory", "#experts": "Experts across, layers down", "#requests": "Requests"}
+        for selector, title in titles.items():
+            self.query_one(selector).border_title = title
+        self.set_interval(POLL_SECONDS, self._poll)
+        self._poll()
+
+    @work(exclusive=True)
+    async def _poll(self) -> None:
+        heading, server = self.query_one("#heading", Static), self._server
+        try:
+            status = await in_thread(lambda: fetch_status(server))
+        except StrataError as error:
+            heading.update(f"{error} q quits.")
+            return
+        engine, requests = status["engine"], self.query_one("#requests", Static)
+        load = f"{engine['running']} running, {engine['waiting']} waiting" if engine else "the engine is down"
+        heading.update(printable(f"{load} · q quits · {server.url} · {server.model}"))
+        self.query_one("#memory", Static).update(_memory(status))
+        requests.update(_requests(status["recent"], max(1, requests.size.height - 1)))
+        if engine:
+            self._show_speed(engine["tokens_written"])
+            self._show_experts(engine["routing"])
+
+    def _show_speed(self, written: int) -> None:
+        now, line = time.monotonic(), self.query_one(Sparkline)
+        if self._last:
+            self._speeds.append(max(0, written - self._last[1]) / (now - self._last[0]))
+        self._last, line.data = (now, written), list(self._speeds)
+        line.border_title = (
+            f"Output over the last minute: {self._speeds[-1]:.0f} tok/s now, {max(self._speeds):.0f} at most"
+        )
+
+    def _show_experts(self, routing: list[list[int]] | None) -> None:
+        panel = self.query_one("#experts", Static)
+        if not routing:
+            panel.update("No routing to show: the model is dense, or Strata's backend is off.")
+            return
+        routes = np.array(routing, np.float64)
+        new = np.maximum(routes - self._routes, 0)
+        self._routes, self._heat = routes, self._heat * (_FADE if new.any() else 1) + new
+        cold, hot = (Color.parse(self.theme_variables[name]) for name in ("surface", "accent"))
+        panel.update(heat_map(np.asarray(self._heat), panel.size.width, panel.size.height, cold, hot))
