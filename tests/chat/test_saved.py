@@ -1,0 +1,76 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from strata_cli.backend.pictures import Picture
+from strata_cli.base.errors import StrataError
+from strata_cli.chat.preferences import Preferences
+from strata_cli.chat.saved import Chat, ChatStore, Entry
+from strata_cli.engine.events import FinishReason
+
+
+@pytest.fixture
+def store(home):
+    with closing(ChatStore()) as opened:
+        yield opened
+
+
+def test_a_chat_comes_back_whole_and_is_found_by_any_of_its_text(store):
+    entries = [
+        Entry("user", "'); DROP TABLE chats; -- 100%", pictures=[Picture(b"png")]),
+        Entry("assistant", "Grüße", "Hm", FinishReason.MAX_TOKENS),
+    ]
+    store.save(chat := Chat("m", Preferences("Be brief.", stops=("\n",), temperature=0.5), entries))
+    loaded = store.latest()
+    assert loaded.preferences == chat.preferences and [vars(entry) for entry in loaded.entries] == [
+        vars(entry) for entry in entries
+    ]
+    assert [len(store.search(text)) for text in ("GRÜSSE", "100%", "_", "'); drop")] == [1, 1, 0, 1]
+    store.delete(chat.id)
+    assert store.latest() is None
+
+
+def test_two_programs_that_continue_one_chat_each_keep_their_version(store):
+    store.save(Chat("m", entries=[Entry("user", "Start")]))
+    for chat, text in zip([store.latest(), store.latest()], "AB", strict=True):
+        chat.entries.append(Entry("assistant", text))
+        store.save(chat, 1)
+    assert {tuple(entry.text for entry in store.load(found.id).entries) for found in store.search()} == {
+        ("Start", "A"),
+        ("Start", "B"),
+    }
+
+
+def test_programs_that_write_at_once_damage_nothing(home):
+    script = """
+import sys
+from strata_cli.chat.saved import Chat, ChatStore, Entry
+store, chat = ChatStore(), Chat()
+for number in range(150):
+    chat.entries.append(Entry("user", f"{sys.argv[1]}{number}"))
+    store.save(chat, number)
+"""
+    assert [writer.wait() for writer in [subprocess.Popen([sys.executable, "-c", script, name]) for name in "abc"]] == [
+        0
+    ] * 3
+    with closing(ChatStore()) as store:
+        saved = sorted([entry.text for entry in store.load(found.id).entries] for found in store.search())
+    assert saved == [[f"{name}{number}" for number in range(150)] for name in "abc"]
+
+
+def test_a_newer_or_damaged_file_is_refused_and_left_as_it_is(store, home):
+    store.close()
+    with closing(sqlite3.connect(home / "chats.sqlite")) as database:
+        database.execute("PRAGMA user_version = 99")
+    with pytest.raises(StrataError, match="newer Strata"):
+        ChatStore()
+    for extra in home.glob("chats.sqlite-*"):
+        extra.unlink()
+    (home / "chats.sqlite").unlink()
+    (home / "chats.sqlite").write_bytes(b"rubbish" * 999)
+    with pytest.raises(StrataError, match="move it away"):
+        ChatStore()
+    assert (home / "chats.sqlite").read_bytes() == b"rubbish" * 999

@@ -1,0 +1,209 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from strata_cli.backend.sampling import Sampling
+from strata_cli.chat.conversation import Tool
+from strata_cli.chat.prompter import WRAP_UP
+from strata_cli.engine import scheduler as scheduler_module
+from strata_cli.engine.drafting import DraftPolicy, PromptLookup
+from strata_cli.engine.events import FinishReason
+from tests.support.engines import assert_same_until_a_near_tie, turn
+from tests.support.rig import Rig
+from tests.support.tiny import CHAIN, write_tiny
+
+DRAFT = 4
+
+
+@pytest.fixture
+def foresight(monkeypatch):
+    """Drafts whatever is put in `foresight.tokens`, always at full length."""
+
+    class Foresight:
+        tokens = ()
+
+        def __init__(self, so_far):
+            self.so_far = so_far
+
+        def guesses(self):
+            return ((token, ("lookup", 1)) for token in self.tokens[len(self.so_far) :])
+
+    def choose(_, guesses, most):
+        taken = list(itertools.islice(guesses, most))
+        return taken, len(taken)
+
+    monkeypatch.setattr(scheduler_module, "PromptLookup", Foresight)
+    monkeypatch.setattr(DraftPolicy, "choose", choose)
+    return Foresight
+
+
+def decodes_of_kept_tokens(rig, reply):
+    """By position, how often the token that ended up there was decoded there with the right tokens before it."""
+    counts, tokens = [0] * len(reply.sequence.tokens), reply.sequence.tokens
+    for (chunk,) in rig.batches:
+        for position, token in enumerate(chunk.tokens, chunk.position):
+            if tokens[position : position + 1] != [token]:
+                break
+            counts[position] += 1
+    return counts[:-1]
+
+
+@pytest.mark.parametrize("name", ["smol", "tiny"])
+def test_a_budget_never_reads_the_thinking_again_whatever_the_overshoot(request, name, foresight):
+    with Rig(request.getfixturevalue(name), spec=DRAFT, prefix_cache_mib=0) as rig:
+        rig.model.head = None
+        question = turn("Tell me a long story about a lighthouse.", max_tokens=110, ignore_eos=True)
+        foresight.tokens = rig.chat(question).sequence.tokens
+        overshoots = set()
+        for budget in range(7, 7 + DRAFT + 1):
+            rig.scheduler.cache.make_room(10**6, 0)
+            rig.batches.clear()
+            reply = rig.chat(replace(question, thinking_budget=budget))
+            cut = len(reply.sequence.request.prompt) + budget  # the first position of the wrap-up
+            chunk = next(c for (c,) in rig.batches if c.position < cut - 1 <= c.position + len(c.tokens))
+            overshoots.add(chunk.position + len(chunk.tokens) - (cut - 1))
+            assert set(decodes_of_kept_tokens(rig, reply)) == {1}
+            assert (
+                reply.reasoning.endswith(WRAP_UP)
+                and reply.text.strip()
+                and "think>" not in reply.text + reply.reasoning
+            )
+            assert reply.finish.output_tokens == 110 and reply.finish.accepted_tokens > 0
+    assert overshoots == set(range(DRAFT + 1))
+
+
+def test_a_forced_call_after_a_budget_reads_nothing_again(tiny, foresight):
+    tool = Tool(
+        "ring",
+        parameters={
+            "type": "object",
+            "properties": {"loud": {"type": "boolean"}},
+            "required": ["loud"],
+            "additionalProperties": False,
+        },
+    )
+    with Rig(tiny, spec=DRAFT) as rig:
+        rig.model.head = None
+        reply = rig.chat(
+            turn("Ring it", max_tokens=300, thinking_budget=9, tools=[tool], named_tool="ring", stops=["cde"])
+        )
+        assert set(decodes_of_kept_tokens(rig, reply)) == {1}
+    assert (reply.finish.reason, reply.text, reply.calls[0].whole) == (FinishReason.TOOL_CALLS, "", True)
+    assert reply.reasoning == CHAIN[1:10] + WRAP_UP, "a stop string in the reasoning ends nothing"
+
+
+def test_ending_the_turn_inside_the_thinking_closes_it_once(smol):
+    with Rig(smol) as rig:
+        reply = rig.chat(
+            turn(
+                "Say hello.",
+                max_tokens=50,
+                sampling=Sampling(temperature=0, logit_bias={rig.model.vocabulary.eos: 100}),
+            )
+        )
+    assert (reply.finish.reason, reply.reasoning, reply.text) == (FinishReason.END_OF_TURN, "", "")
+    assert rig.model.vocabulary.decode(reply.sequence.tokens).endswith("<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize("length", range(1, 2 * DRAFT + 2))
+def test_stops_and_caps_act_on_the_exact_token_inside_an_accepted_run(tiny, foresight, length):
+    with Rig(tiny, spec=DRAFT) as rig:
+        foresight.tokens = rig.encode(CHAIN)
+        stopped, capped = rig.ask("abc", stops=[CHAIN[2 + length]], max_tokens=40), rig.ask("abc", max_tokens=length)
+        rig.finish()
+    assert (stopped.text, stopped.finish.output_tokens, len(stopped.scores)) == (CHAIN[3 : 2 + length], length, length)
+    assert (capped.text, capped.finish.reason) == (CHAIN[3 : 3 + length], FinishReason.MAX_TOKENS)
+
+
+def test_drafts_change_nothing_when_sampling_with_penalties_or_under_a_grammar(tiny, foresight):
+    bias = dict.fromkeys(b"!#%&*+,-", 60)  # this model gives them logits of exactly 0, whatever the batch
+    sampling = Sampling(temperature=0.9, seed=5, repeat_penalty=1.02, frequency_penalty=0.5, logit_bias=bias)
+    with Rig(tiny, spec=DRAFT) as rig:
+        for grammar in (None, "start: /([!#%][&*+]){100}/"):
+            replies = []
+            for _ in range(2):
+                rig.scheduler.cache.make_room(10**6, 0)
+                replies.append(rig.finish(rig.ask("The sea", max_tokens=40, sampling=sampling, grammar=grammar)))
+                foresight.tokens = [7 if n % 7 == 0 else token for n, token in enumerate(replies[0].sequence.tokens)]
+            foresight.tokens = ()
+            assert replies[0].text == replies[1].text and len(set(replies[0].text)) >= 6
+            assert 0 < replies[1].finish.accepted_tokens < replies[1].finish.drafted_tokens
+
+
+@pytest.mark.parametrize("parking", [None, 0])
+@pytest.mark.parametrize("architecture", ["llama", "qwen4exp", "gpt-oss"])
+def test_when_the_cache_fills_requests_are_set_aside_and_none_is_cut(smol_f16, tmp_path, architecture, parking):
+    path = smol_f16 if architecture == "llama" else write_tiny(tmp_path, architecture)[0]
+    prompts = [f"Story {number} is about a {animal}." for number, animal in enumerate(["fox", "crab", "moth", "yak"])]
+    with Rig(path, max_context=256, spec=0, prefix_cache_mib=parking) as rig:
+        alone = [rig.finish(rig.ask(prompt, max_tokens=90)) for prompt in prompts]
+        together, set_aside = [rig.ask(prompt, max_tokens=90) for prompt in prompts], False
+        while rig.scheduler.running or rig.scheduler.waiting:
+            rig.step()
+            set_aside |= any(sequence.tokens_left < 90 for sequence in rig.scheduler.waiting)
+            assert rig.scheduler.cache.cells_used <= 256
+    assert set_aside and {(r.finish.reason, r.finish.output_tokens) for r in together} == {
+        (FinishReason.MAX_TOKENS, 90)
+    }
+    for first, second in zip(alone, together, strict=True):
+        assert_same_until_a_near_tie(first, second)
+
+
+def test_a_long_prompt_does_not_freeze_another_stream(smol):
+    with Rig(smol, spec=0, max_context=2048) as rig:
+        talker = rig.ask("Count: 1, 2,", max_tokens=200)
+        rig.step()
+        reader = rig.ask("cat dog " * 700, max_tokens=1)
+        rig.batches.clear()
+        while not reader.finish:
+            rig.step()
+    assert len(rig.batches) >= 3 and all(len(batch) == 2 for batch in rig.batches)
+    assert len(talker.scores) == 1 + len(rig.batches)
+
+
+def test_a_cancelled_request_costs_no_further_step_and_its_prefill_is_kept(smol):
+    with Rig(smol, prefill=64, parallel=1) as rig:
+        reading, queued = rig.ask("cat dog " * 200), rig.ask("Hello")
+        rig.step()
+        rig.step()
+        rig.scheduler.cancel(frozenset({0, 1}))
+        rig.step()
+        assert len(rig.batches) == 2 and reading.finish.reason is queued.finish.reason is FinishReason.CANCELLED
+        rig.finish(rig.ask("A side request that takes the only slot.", max_tokens=1))
+        assert rig.finish(rig.ask("cat dog " * 200, max_tokens=1)).finish.cached_tokens == 128
+
+
+def test_parked_conversations_come_back_and_stay_within_their_ram(smol_f16):
+    prompts = [f"Ledger {number}. " + "Red boxes fill the shelf. " * 15 for number in "abcdefgh"]
+    with Rig(smol_f16, parallel=2, prefix_cache_mib=9, spec=0) as rig:
+        first = [rig.finish(rig.ask(prompt, max_tokens=4)) for prompt in prompts]
+        assert 6 * 2**20 < rig.scheduler.cache.ram_used <= 9 * 2**20
+        parked, dropped = (rig.finish(rig.ask(prompts[number], max_tokens=4)) for number in (4, 0))
+    assert parked.finish.cached_tokens == parked.finish.prompt_tokens - 1 and dropped.finish.cached_tokens < 8
+    assert_same_until_a_near_tie(first[4], parked)
+
+
+def test_a_prompt_that_several_requests_share_is_read_once(smol):
+    with Rig(smol) as rig:
+        replies = [rig.ask("cat dog " * 100, max_tokens=2) for _ in range(4)]
+        rig.finish()
+    assert (
+        sum(reply.finish.prompt_tokens - reply.finish.cached_tokens for reply in replies)
+        == replies[0].finish.prompt_tokens + 3
+    )
+
+
+def test_prompt_lookup_follows_the_longest_match_and_the_policy_backs_off():
+    lookup, policy = PromptLookup([1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 1, 2, 3, 4]), DraftPolicy(0.3)
+    guesses, drafted = policy.choose(lookup.guesses(), 8)
+    assert [token for token, _ in guesses[:2]] == [5, 6] and drafted >= 1
+    for _ in range(40):
+        policy.note_guess(guesses[0][1], right=False)
+    assert policy.choose(lookup.guesses(), 8) == (guesses[:1], 0)
+    costly = DraftPolicy(0)
+    costly.note_step(1, 0, 0.01)
+    for _ in range(20):
+        costly.note_step(1, 4, 0.06)
+    assert costly.choose(lookup.guesses(), 8)[1] == 0
+    assert not list(PromptLookup([1, 2, 3, 4]).guesses())

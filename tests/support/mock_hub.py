@@ -1,0 +1,97 @@
+"""The Hub on loopback. As the real one does, it redirects downloads to a second origin."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+class MockHub:
+    def __init__(self, files, repository="maker/Small-GGUF"):
+        self.files, self.repository = files, repository
+        self.ignores_range = self.gated = False
+        self.statuses = []  # given to the next downloads, in place of their data
+        self.corrupt_sends = 0  # of the second shard's last byte
+        self.stall_after = None  # bytes
+        self.sent = 0
+        self.tokens = {"hub": set(), "cdn": set()}
+        self.released = threading.Event()
+        self._lock = threading.Lock()
+        self._servers = {name: self._serve(name) for name in ("hub", "cdn")}
+        self.url = self._url("hub")
+
+    def _url(self, name):
+        return f"http://127.0.0.1:{self._servers[name].server_port}"
+
+    def _serve(self, name):
+        hub = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                hub.tokens[name].add(self.headers.get("Authorization"))
+                with suppress(OSError):
+                    (hub._answer_api if name == "hub" else hub._answer_download)(
+                        self, unquote(urlsplit(self.path).path)
+                    )
+
+            def reply(self, status, body=b"", **headers):
+                self.send_response(status)
+                for key, value in {**headers, "Content_Length": len(body)}.items():
+                    self.send_header(key.replace("_", "-"), str(value))
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *_):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        return server
+
+    def _entry(self, path, data):
+        lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        return {"type": "file", "path": path, "size": len(data), "oid": "0" * 40, "lfs": lfs}
+
+    def _answer_api(self, handler, path):
+        if self.repository not in path:
+            handler.reply(401, b"{}", X_Error_Code="RepoNotFound")
+        elif "/tree/" in path:
+            handler.reply(200, json.dumps([self._entry(*item) for item in self.files.items()]).encode())
+        elif path.startswith("/api/"):
+            handler.reply(200, json.dumps({"id": self.repository, "sha": COMMIT}).encode())
+        elif self.gated:
+            handler.reply(403, X_Error_Code="GatedRepo")
+        else:
+            handler.reply(302, Location=f"{self._url('cdn')}/{path.split(f'/resolve/{COMMIT}/')[1]}")
+
+    def _answer_download(self, handler, path):
+        data = self.files[path[1:]]
+        first, last = map(int, re.findall(r"\d+", handler.headers["Range"]))
+        first, last = (0, len(data) - 1) if self.ignores_range else (first, min(last, len(data) - 1))
+        body = data[first : last + 1]
+        with self._lock:
+            status = self.statuses.pop(0) if self.statuses else None
+            stalls = self.stall_after is not None and self.sent >= self.stall_after
+            self.sent += 0 if status or stalls else len(body)
+            if self.corrupt_sends and "00002-of" in path and last == len(data) - 1:
+                self.corrupt_sends -= 1
+                body = body[:-1] + bytes([body[-1] ^ 1])
+        if stalls:
+            self.released.wait(120)
+        elif status:
+            handler.reply(status, Retry_After=0)
+        elif self.ignores_range:
+            handler.reply(200, body)
+        else:
+            handler.reply(206, body, Content_Range=f"bytes {first}-{last}/{len(data)}")
+
+    def close(self):
+        self.released.set()
+        for server in self._servers.values():
+            server.shutdown()
+            server.server_close()

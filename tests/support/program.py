@@ -1,0 +1,99 @@
+"""Runs the real program."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import psutil
+
+from strata_cli.server.registry import running_servers
+
+ROOT = Path(__file__).parents[2]
+STRATA = [sys.executable, "-P", "-m", "strata_cli"]
+
+
+def strata(*arguments, stdin="", env=None, **options):
+    command = [*STRATA, *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment, check=False, **options)
+
+
+def succeeds(*arguments, **options):
+    result = strata(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def fails(*arguments, **options):
+    """Returns the error, having checked that it is a short one."""
+    result = strata(*arguments, **options)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    error = result.stderr.partition("Error: ")[2]
+    assert 0 < len(error) < 700, result.stderr
+    return error
+
+
+def start(*arguments, env=None):
+    return subprocess.Popen(
+        [*STRATA, *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, record):
+        self.record, self.url = record, record.url
+        self.http = httpx2.Client(base_url=record.url, timeout=300, headers=record.headers, trust_env=False)
+
+    def post(self, path, **body):
+        return self.http.post(path, json={"temperature": 0, **body})
+
+    def ok(self, path, **body):
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def engine_status(self):
+        return self.http.get("/_strata/status").json()["engine"]
+
+    def engine_process(self):
+        return psutil.Process(self.record.pid).children()[0]
+
+    def log(self):
+        return Path(self.record.log).read_text()
+
+
+@contextmanager
+def serving(model, *arguments):
+    url = succeeds("serve", model, "--background", "--port", 0, *arguments).stdout.split()[-1]
+    server = Server(next(record for record in running_servers() if record.url == url))
+    try:
+        yield server
+    finally:
+        server.http.close()
+        if not is_gone(server.record.pid):
+            psutil.Process(server.record.pid).terminate()
+            eventually(lambda: is_gone(server.record.pid))

@@ -1,0 +1,56 @@
+"""A scheduler over a real model, in the test's own process, where every batch can be watched."""
+
+from strata_cli.backend.model import Model
+from strata_cli.chat.prompter import Prompter
+from strata_cli.chat.template import Template
+from strata_cli.chat.transcript import Transcript
+from strata_cli.engine.request import Request
+from strata_cli.engine.scheduler import Scheduler
+from strata_cli.engine.sequence import Sequence
+from tests.support.engines import GREEDY, spec_of
+from tests.support.tiny import THINKING_CHATML
+
+
+class Rig:
+    def __init__(self, path, **options):
+        spec = spec_of(path, **options)
+        self.model = Model(spec, lambda _: None)
+        self.scheduler = Scheduler(self.model, spec.options.parallel, 0)
+        self.encode = self.model.vocabulary.encode
+        self.batches, self.replies = [], []
+        decode = self.model.context.decode
+        self.model.context.decode = lambda chunks: (self.batches.append(chunks), decode(chunks))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.model.context.close()
+
+    def add(self, request):
+        self.scheduler.waiting.append(sequence := Sequence(len(self.replies), request, self.model))
+        self.replies.append(reply := Transcript())
+        reply.sequence = sequence
+        return reply
+
+    def ask(self, prompt, **options):
+        return self.add(
+            Request(prompt=self.encode(prompt), **{"sampling": GREEDY, "logprobs": 2, "ignore_eos": True, **options})
+        )
+
+    def step(self):
+        self.scheduler.admit()
+        if self.scheduler.running:
+            self.scheduler.step()
+        for number, events in self.scheduler.take_events():
+            self.replies[number].add(events)
+
+    def finish(self, reply=None):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+        return reply
+
+    def chat(self, chat_turn):
+        prompter = Prompter(Template(THINKING_CHATML, "", ""), self.model.vocabulary.special)
+        prompt = prompter.prompt(chat_turn)
+        return self.finish(self.add(prompter.request(chat_turn, prompt, self.encode("".join(prompt.parts)))))
