@@ -7,8 +7,8 @@
 
 #include "ggml/host.h"
 
-#ifdef STRATA_AVX2
-#include "cpu/avx2/kernels.h"
+#ifdef STRATA_X86
+#include "cpu/x86/kernels.h"
 #ifdef _MSC_VER
 #include <intrin.h>
 #else
@@ -60,28 +60,34 @@ Table make_table([[maybe_unused]] Instructions instructions) {
         table[index] = {type,  false,    granule,           granule / block * int(input.type_size),
                         block, quantize, multiply_with_ggml};
     }
-#ifdef STRATA_AVX2
+#ifdef STRATA_X86
     if (instructions == Instructions::Avx2) avx2::install_kernels(table.data());
+    if (instructions == Instructions::Avx512) avx512::install_kernels(table.data());
 #endif
     return table;
 }
 
 Instructions detect_instructions() {
-#ifdef STRATA_AVX2
-    constexpr unsigned kFma = 1u << 12, kF16c = 1u << 29;
+#ifdef STRATA_X86
+    constexpr unsigned kFmaAndF16c = 1u << 12 | 1u << 29;
 #ifdef _MSC_VER
+    constexpr unsigned kAvx512Parts = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
     int basic[4], extended[4];
     __cpuid(basic, 1);
     __cpuidex(extended, 7, 0);
     const unsigned features = basic[2];
-    const bool system_saves_registers = (features >> 27 & 1) && (_xgetbv(0) & 6) == 6;
-    const bool avx2 = system_saves_registers && (extended[1] >> 5 & 1);
+    const uint64_t saved_registers = features >> 27 & 1 ? _xgetbv(0) : 0;
+    const bool avx2 = (saved_registers & 6) == 6 && (extended[1] >> 5 & 1);
+    const bool avx512 =
+        (saved_registers & 0xe0) == 0xe0 && (extended[1] & kAvx512Parts) == kAvx512Parts && (extended[2] >> 11 & 1);
 #else
     unsigned unused, features = 0;
     __get_cpuid(1, &unused, &unused, &features, &unused);
     const bool avx2 = __builtin_cpu_supports("avx2");
+    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #endif
-    if (avx2 && (features & kFma) && (features & kF16c)) return Instructions::Avx2;
+    if (avx2 && (features & kFmaAndF16c) == kFmaAndF16c) return avx512 ? Instructions::Avx512 : Instructions::Avx2;
 #endif
     return Instructions::Portable;
 }
@@ -93,17 +99,24 @@ Instructions best_instructions() {
     return best;
 }
 
+const char* describe(Instructions instructions) {
+    return std::array{"ggml's dot products", "AVX2 kernels", "AVX-512 kernels"}[size_t(instructions)];
+}
+
 const Kernel* find_kernel(ggml::Type type, Instructions instructions) {
-    static const Table portable = make_table(Instructions::Portable), best = make_table(best_instructions());
-    if (size_t(type) >= best.size()) return nullptr;
-    const Kernel& kernel = (instructions == Instructions::Portable ? portable : best)[size_t(type)];
+    const auto table = [](Instructions wanted) { return make_table(std::min(wanted, best_instructions())); };
+    static const Table tables[] = {table(Instructions::Portable), table(Instructions::Avx2),
+                                   table(Instructions::Avx512)};
+    if (size_t(type) >= size_t(ggml::Type::Count)) return nullptr;
+    const Kernel& kernel = tables[size_t(instructions)][size_t(type)];
     return kernel.multiply ? &kernel : nullptr;
 }
 
 const VectorOps& vector_ops([[maybe_unused]] Instructions instructions) {
     static const VectorOps portable{gate, add_scaled, nullptr};
-#ifdef STRATA_AVX2
+#ifdef STRATA_X86
     if (instructions == Instructions::Avx2) return avx2::kVectorOps;
+    if (instructions == Instructions::Avx512) return avx512::kVectorOps;
 #endif
     return portable;
 }

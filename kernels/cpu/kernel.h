@@ -56,9 +56,11 @@ struct VectorOps {
     AttendFunction attend;  // null if it is left to ggml
 };
 
-enum class Instructions { Portable, Avx2 };
+// A processor that has one has all before it.
+enum class Instructions { Portable, Avx2, Avx512 };
 
 Instructions best_instructions();
+const char* describe(Instructions instructions);
 
 // Null for a type that can't hold weights.
 const Kernel* find_kernel(ggml::Type type, Instructions instructions = best_instructions());

@@ -1,5 +1,5 @@
 // Weight types on the GPU. A type is one function, which gives run `n` of a row: its columns 8n to 8n + 7.
-// cpu/avx2/formats.h and grid_formats.h describe the blocks.
+// cpu/x86/formats.h and grid_formats.h describe the blocks.
 #pragma once
 
 #include "cpu/codebooks.h"

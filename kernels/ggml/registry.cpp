@@ -61,9 +61,7 @@ BufferType make_mapped_type(Device* device) {
 Device make_compute_device() {
     Device device{};
     device.get_name = [](Device*) { return "Strata"; };
-    device.get_description = [](Device*) {
-        return cpu::best_instructions() == cpu::Instructions::Avx2 ? "AVX2 kernels" : "ggml's dot products";
-    };
+    device.get_description = [](Device*) { return cpu::describe(cpu::best_instructions()); };
     device.get_memory = [](Device*, size_t* free, size_t* total) { *free = *total = 0; };
     device.get_type = [](Device*) { return DeviceType::Accelerator; };
     device.get_props = [](Device* self, DeviceProperties* properties) {

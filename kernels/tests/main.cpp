@@ -1,8 +1,6 @@
 // kernel_tests LIBGGML kernels|tiers
 #include <dlfcn.h>
 
-#include <set>
-
 #include "tests/support.h"
 
 int main(int count, char** arguments) {
@@ -15,7 +13,9 @@ int main(int count, char** arguments) {
         tests::test_tiers();
         tests::test_claims();
     } else {
-        for (const auto instructions : std::set{cpu::Instructions::Portable, cpu::best_instructions()}) {
+        for (int level = 0; level <= int(cpu::best_instructions()); ++level) {
+            const auto instructions = cpu::Instructions(level);
+            std::printf("Testing %s\n", cpu::describe(instructions));
             tests::test_products(instructions);
             tests::test_experts(instructions);
             tests::test_attention(instructions);

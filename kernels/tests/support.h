@@ -99,7 +99,7 @@ inline void run_job(cpu::Job& job, int threads) {
     for (std::thread& helper : helpers) helper.join();
 }
 
-// Every type that has an AVX2 kernel, then some that have none.
+// Every type that has a kernel of its own, then some that have none.
 inline const std::vector<Type> kTypes = {Type::Q2_0,    Type::Q4_0,  Type::Q8_0,   Type::Q4_K,    Type::Q5_K,
                                          Type::Q6_K,    Type::MXFP4, Type::IQ4_NL, Type::IQ4_XS,  Type::IQ3_S,
                                          Type::IQ3_XXS, Type::IQ2_S, Type::IQ2_XS, Type::IQ2_XXS, Type::IQ1_M,

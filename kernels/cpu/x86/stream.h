@@ -4,10 +4,10 @@
 
 #include <new>
 
-#include "cpu/avx2/strip.h"
 #include "cpu/kernel.h"
+#include "cpu/x86/strip.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 constexpr int kMostStreamedTokens = 12;     // past this, a panel repays the cost of filling it
 constexpr size_t kPrefetchDistance = 2560;  // bytes: more than memory delivers to a core during its latency
@@ -25,10 +25,14 @@ STRATA_INLINE void prefetch(uintptr_t address) {
         _mm_prefetch(reinterpret_cast<const char*>(address + line), _MM_HINT_T0);
 }
 
+// Adds each lane's 16 products to `wide`.
 template <class Type>
-STRATA_INLINE __m256 add_strip(__m256 total, const Strip& weights, const InputStrip& input) {
+STRATA_INLINE __m256i add_products(__m256i wide, const Strip& weights, const InputStrip& input) {
+#ifdef STRATA_VNNI
+    STRATA_UNROLL
+    for (int k = 0; k < 4; ++k) wide = _mm256_dpbusd_epi32(wide, weights.codes[k], input.codes[k]);
+#else
     constexpr int kDepth = smaller(Type::kDepth, 4);
-    __m256i wide = _mm256_setzero_si256();
     STRATA_UNROLL
     for (int first = 0; first < 4; first += kDepth) {
         __m256i narrow = _mm256_setzero_si256();
@@ -38,7 +42,14 @@ STRATA_INLINE __m256 add_strip(__m256 total, const Strip& weights, const InputSt
         }
         wide = _mm256_add_epi32(wide, widen(narrow));
     }
-    if constexpr (Type::kCoding == Coding::Centered) wide = _mm256_sub_epi32(wide, input.sums);
+#endif
+    return wide;
+}
+
+template <class Type>
+STRATA_INLINE __m256 add_strip(__m256 total, const Strip& weights, const InputStrip& input) {
+    const __m256i start = Type::kCoding == Coding::Centered ? input.sums : _mm256_setzero_si256();
+    const __m256i wide = add_products<Type>(start, weights, input);
     if constexpr (Type::kCoding == Coding::Affine) {
         total = _mm256_fnmadd_ps(weights.offsets, _mm256_castsi256_ps(input.sums), total);
     }
@@ -134,4 +145,4 @@ void multiply_streaming(const Product& product) {
     }
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -2,9 +2,9 @@
 // byte of signs. Every block has 256 columns; each comment gives its bytes, in order.
 #pragma once
 
-#include "cpu/avx2/formats.h"
+#include "cpu/x86/formats.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 template <class Layout, int LargestCode, int Zero, int Bytes>
 struct GridFormat : Format<Layout, Coding::Centered, LargestCode, Zero, Bytes, 2> {
@@ -220,4 +220,4 @@ struct IQ1_M : GridFormat<Halves, 18, 9, 56> {
     }
 };
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cpu/attention_tile.h"
-#include "cpu/avx2/simd.h"
+#include "cpu/x86/simd.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 constexpr float kNoScore = -1e30f;  // finite, so that a query which has seen no cell yet makes no NaN
 
@@ -134,4 +134,4 @@ inline void attend(const AttentionTile& tile) {
     }
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

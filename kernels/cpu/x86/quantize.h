@@ -1,9 +1,9 @@
 // Turns float activations into input strips.
 #pragma once
 
-#include "cpu/avx2/strip.h"
+#include "cpu/x86/strip.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 STRATA_INLINE __m256i quantize_group(const float* values, float& scale) {
     __m256 parts[4], peak = _mm256_setzero_ps();
@@ -39,7 +39,7 @@ STRATA_INLINE void quantize_strip(const float* values, InputStrip& strip) {
         strip.codes[k] = codes[k];
         sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(_mm256_set1_epi8(1), codes[k]));
     }
-    sums = _mm256_madd_epi16(sums, _mm256_set1_epi16(Kind == Coding::Centered ? Zero : 1));
+    sums = _mm256_madd_epi16(sums, _mm256_set1_epi16(Kind == Coding::Centered ? -Zero : 1));
     // The first lane of a pair carries the sum of both, so that the panel kernel can treat the pair as one.
     if constexpr (Layout::kPaired) sums = _mm256_srli_epi64(_mm256_add_epi32(sums, _mm256_slli_epi64(sums, 32)), 32);
     if constexpr (Kind == Coding::Affine) {
@@ -61,4 +61,4 @@ void quantize(const float* values, void* destination, int64_t count) {
     }
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -6,9 +6,9 @@
 // unpack into, and the activations, which are few, are shuffled to match.
 #pragma once
 
-#include "cpu/avx2/simd.h"
+#include "cpu/x86/simd.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 constexpr int kStripColumns = 128;
 
@@ -28,7 +28,7 @@ enum class Coding {
 struct InputStrip {
     __m256i codes[4];
     __m256 scales;
-    __m256i sums;  // per lane. Centered: zero times the sum of the codes. Affine: the sum of the values, as floats.
+    __m256i sums;  // per lane. Centered: -zero times the sum of the codes. Affine: the sum of the values, as floats.
 };
 
 // A layout turns four groups of 32 columns into a strip, and names the group that each lane draws on.
@@ -74,8 +74,9 @@ struct Planes {
 template <class LayoutType, Coding CodingType, int LargestCode, int Zero, int Bytes, int Strips>
 struct Format {
     using Layout = LayoutType;
-    static constexpr Coding kCoding = CodingType;
-    static constexpr int kZero = Zero;
+    static constexpr bool kRaised = kVnni && CodingType == Coding::Signed;  // by `signed_codes`
+    static constexpr Coding kCoding = kRaised ? Coding::Centered : CodingType;
+    static constexpr int kZero = kRaised ? 128 : Zero;
     static constexpr int kBytes = Bytes;
     static constexpr int kStrips = Strips;
     // How many vectors' products fit in 16 bits: each holds two codes times activations of up to 127.
@@ -83,6 +84,12 @@ struct Format {
     static constexpr bool kLooksUpGrid = false;
 };
 
+// A Signed type passes its bytes through this. VNNI takes unsigned weights, and has room for them raised by 128.
+STRATA_INLINE __m256i signed_codes(__m256i bytes) {
+    return kVnni ? _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) : bytes;
+}
+
+// The sums of pairs of products, in 16 bits: the most that AVX2 has.
 template <class Type>
 STRATA_INLINE __m256i multiply_codes(__m256i weights, __m256i inputs) {
     if constexpr (Type::kCoding == Coding::Signed) {
@@ -102,4 +109,4 @@ STRATA_INLINE const uint8_t* whole_unit(const uint8_t* bytes, size_t left_in_row
     return static_cast<const uint8_t*>(std::memcpy(padding, bytes, left_in_row));
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -1,10 +1,10 @@
 // Weight types whose codes are bit fields. Each comment gives the bytes of one ggml block, in order.
 #pragma once
 
-#include "cpu/avx2/strip.h"
 #include "cpu/codebooks.h"
+#include "cpu/x86/strip.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 extern Codebooks codebooks;
 
@@ -25,17 +25,24 @@ STRATA_INLINE void gather_quads(const uint8_t* first, int stride, __m256i* two) 
 }
 
 // Four groups of 16 bytes, each with columns 0 to 15 in its low nibbles and 16 to 31 in its high ones.
-STRATA_INLINE Strip nibble_strip(const uint8_t* first, int stride, __m256 scales, const uint8_t* table = nullptr) {
+STRATA_INLINE Strip nibble_strip(const uint8_t* first, int stride, __m256 scales) {
     __m256i packed[2];
     gather_quads(first, stride, packed);
     Strip strip{{}, scales, {}};
     STRATA_UNROLL
-    for (int k = 0; k < 4; ++k) {
-        const __m256i codes = bits(packed[k % 2], k / 2 * 4, 4);
-        strip.codes[k] = table ? _mm256_shuffle_epi8(twice(load16(table)), codes) : codes;
-    }
+    for (int k = 0; k < 4; ++k) strip.codes[k] = bits(packed[k % 2], k / 2 * 4, 4);
     return strip;
 }
+
+// The same, with the nibbles indexing the 16 bytes in each half of `table`.
+STRATA_INLINE Strip nibble_strip(const uint8_t* first, int stride, __m256 scales, __m256i table) {
+    Strip strip = nibble_strip(first, stride, scales);
+    STRATA_UNROLL
+    for (int k = 0; k < 4; ++k) strip.codes[k] = _mm256_shuffle_epi8(table, strip.codes[k]);
+    return strip;
+}
+
+STRATA_INLINE __m256i iq4_table() { return signed_codes(twice(load16(codebooks.iq4))); }
 
 // 64 columns: scale (2), 2-bit codes (16).
 struct Q2_0 : Format<Planes, Coding::Centered, 3, 1, 36, 1> {
@@ -60,6 +67,8 @@ struct Q8_0 : Format<Quads, Coding::Signed, 128, 0, 136, 1> {
         Strip strip{{}, block_scales(unit, 34), {}};
         gather_quads(unit + 2, 34, strip.codes);
         gather_quads(unit + 18, 34, strip.codes + 2);
+        STRATA_UNROLL
+        for (int k = 0; k < 4; ++k) strip.codes[k] = signed_codes(strip.codes[k]);
         return strip;
     }
 };
@@ -75,7 +84,7 @@ struct Q4_0 : Format<Quads, Coding::Centered, 15, 8, 72, 1> {
 struct IQ4_NL : Format<Quads, Coding::Signed, 127, 0, 72, 1> {
     const uint8_t* unit;
     STRATA_INLINE explicit IQ4_NL(const uint8_t* bytes) : unit(bytes) {}
-    STRATA_INLINE Strip strip(int) const { return nibble_strip(unit + 2, 18, block_scales(unit, 18), codebooks.iq4); }
+    STRATA_INLINE Strip strip(int) const { return nibble_strip(unit + 2, 18, block_scales(unit, 18), iq4_table()); }
 };
 
 // 32 columns: exponent (1), nibbles that index a table (16).
@@ -88,7 +97,7 @@ struct MXFP4 : Format<Quads, Coding::Centered, 24, 12, 68, 1> {
         // The table holds doubled values, so the exponent drops by one. Scales under 2^-126 become zero.
         const __m128i exponents = _mm_subs_epu8(_mm_unpacklo_epi8(bytes, bytes), _mm_set1_epi8(1));
         const __m256 scales = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(exponents), 23));
-        return nibble_strip(unit + 1, 17, scales, codebooks.mxfp4);
+        return nibble_strip(unit + 1, 17, scales, twice(load16(codebooks.mxfp4)));
     }
 };
 
@@ -105,7 +114,7 @@ struct IQ4_XS : Format<Quads, Coding::Signed, 127, 0, 136, 2> {
                                repeat_half_float(read<uint16_t>(unit)));
     }
     STRATA_INLINE Strip strip(int index) const {
-        return nibble_strip(unit + 8 + 64 * index, 16, pairs(scales, 4 * index), codebooks.iq4);
+        return nibble_strip(unit + 8 + 64 * index, 16, pairs(scales, 4 * index), iq4_table());
     }
 };
 
@@ -193,4 +202,4 @@ struct Q6_K : Format<Halves, Coding::Centered, 63, 32, 210, 2> {
     }
 };
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

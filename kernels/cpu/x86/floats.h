@@ -1,10 +1,10 @@
 // Products with unquantized weights, which is what routers have.
 #pragma once
 
-#include "cpu/avx2/simd.h"
 #include "cpu/kernel.h"
+#include "cpu/x86/simd.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 // Rows `stride` apart, as in stream.h. Any past the end repeat the last.
 template <int Tokens>
@@ -50,4 +50,4 @@ inline void multiply_floats(const Kernel&, const Product& product) {
     }
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -1,14 +1,16 @@
-#include "cpu/avx2/kernels.h"
+// Defines what kernels.h declares, for the instruction set that STRATA_ISA names.
+#pragma once
 
-#include "cpu/avx2/attention.h"
-#include "cpu/avx2/floats.h"
-#include "cpu/avx2/formats.h"
-#include "cpu/avx2/grid_formats.h"
-#include "cpu/avx2/panel.h"
-#include "cpu/avx2/quantize.h"
-#include "cpu/avx2/stream.h"
+#include "cpu/x86/attention.h"
+#include "cpu/x86/floats.h"
+#include "cpu/x86/formats.h"
+#include "cpu/x86/grid_formats.h"
+#include "cpu/x86/kernels.h"
+#include "cpu/x86/panel.h"
+#include "cpu/x86/quantize.h"
+#include "cpu/x86/stream.h"
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
 
 Codebooks codebooks;
 
@@ -84,4 +86,4 @@ void install_kernels(Kernel* table) {
     install<IQ1_M>(table, ggml::Type::IQ1_M);
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

@@ -1,7 +1,7 @@
 // Small vector helpers.
 //
-// Code in this folder uses no standard-library templates: the linker could keep their AVX2 copy for the whole
-// library, which would then crash on older processors.
+// Code in this folder has a namespace for each instruction set, and uses no standard-library templates. The linker
+// could otherwise keep the most demanding copy of a function for the whole library, and crash older processors.
 #pragma once
 
 #include <immintrin.h>
@@ -17,7 +17,13 @@
 #define STRATA_UNROLL _Pragma("GCC unroll 16")
 #endif
 
-namespace strata::cpu::avx2 {
+namespace strata::cpu::STRATA_ISA {
+
+#ifdef STRATA_VNNI
+constexpr bool kVnni = true;
+#else
+constexpr bool kVnni = false;
+#endif
 
 template <class Value>
 STRATA_INLINE Value read(const uint8_t* bytes) {
@@ -106,4 +112,4 @@ STRATA_INLINE __m256 exponential(__m256 x) {
     return _mm256_mul_ps(series, _mm256_castsi256_ps(power));
 }
 
-}  // namespace strata::cpu::avx2
+}  // namespace strata::cpu::STRATA_ISA

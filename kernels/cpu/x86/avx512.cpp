@@ -1,0 +1,3 @@
+#define STRATA_ISA avx512
+#define STRATA_VNNI
+#include "cpu/x86/install.h"

@@ -1,0 +1,69 @@
+// A panel is 16 rows, unpacked with one row per lane. It is a run of spans.
+#pragma once
+
+#include "cpu/kernel.h"
+#include "cpu/x86/strip.h"
+
+namespace strata::cpu::STRATA_ISA {
+
+constexpr int kPanelRows = 16;
+
+// The columns of a strip that share a scale, for 16 rows: one lane of the strip, or two if its layout pairs them.
+template <class Type>
+struct Span {
+    static constexpr int kLanes = Type::Layout::kPaired ? 2 : 1;
+    static constexpr int kPerStrip = 8 / kLanes;
+    static constexpr int kSteps = 4 * kLanes;
+    __m256i codes[kSteps][2];
+    __m256i factors[Type::kCoding == Coding::Affine ? 2 : 1][2];  // scales, then offsets, as floats
+};
+
+// Stores one strip of eight rows as the `side`-th vector of its spans.
+template <class Type>
+STRATA_INLINE void transpose_strips(const Strip* rows, Span<Type>* spans, int side) {
+    constexpr int kLanes = Span<Type>::kLanes, kStride = sizeof(Strip) / sizeof(__m256i);
+    constexpr int kVectors = Type::kCoding == Coding::Affine ? 6 : 5;
+    STRATA_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+        STRATA_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            __m256i lanes[4];
+            gather_lanes(reinterpret_cast<const __m256i*>(rows) + vector, kStride, half, lanes);
+            STRATA_UNROLL
+            for (int n = 0; n < 4; ++n) {
+                const int lane = 4 * half + n;
+                Span<Type>& span = spans[lane / kLanes];
+                if (vector < 4) {
+                    span.codes[vector * kLanes + lane % kLanes][side] = lanes[n];
+                } else if (lane % kLanes == 0) {
+                    span.factors[vector - 4][side] = lanes[n];
+                }
+            }
+        }
+    }
+}
+
+// Rows past the end of the matrix repeat its last row; their results are never stored.
+template <class Type>
+void fill_panel(const Product& product, int first_row, Span<Type>* panel) {
+    const size_t row_bytes = product.row_bytes;
+    for (int side = 0; side < 2; ++side) {
+        Span<Type>* spans = panel;
+        for (size_t offset = 0; offset < row_bytes; offset += Type::kBytes) {
+            Strip strips[Type::kStrips][8];
+            for (int row = 0; row < 8; ++row) {
+                const uint8_t* bytes =
+                    product.weights + smaller(first_row + 8 * side + row, product.rows - 1) * row_bytes + offset;
+                uint8_t padding[Type::kBytes];
+                const Type unit(whole_unit<Type>(bytes, row_bytes - offset, padding));
+                STRATA_UNROLL
+                for (int index = 0; index < Type::kStrips; ++index) strips[index][row] = unit.strip(index);
+            }
+            for (int index = 0; index < Type::kStrips; ++index, spans += Span<Type>::kPerStrip) {
+                transpose_strips<Type>(strips[index], spans, side);
+            }
+        }
+    }
+}
+
+}  // namespace strata::cpu::STRATA_ISA
