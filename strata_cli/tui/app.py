@@ -73,9 +73,9 @@ class ChatApp(App[None]):
     def compose(self) -> ComposeResult:
         yield from (self.history, self._hints, self.composer, self.status)
 
-    async def on_mount(self) -> None:
+    def on_mount(self) -> None:
         self.composer.focus()
-        await self.open_chat(self.chat)
+        self.open_chat(self.chat)
         self.set_interval(0.25, self.status.catch_up)
         store = Store()
         model = self._launch.model or self.chat.packed_model()
@@ -114,12 +114,12 @@ class ChatApp(App[None]):
                 return index
         raise StrataError("There are no messages yet.")
 
-    async def open_chat(self, chat: Chat) -> None:
+    def open_chat(self, chat: Chat) -> None:
         self.chat, self.editing = chat, None
         self.composer.sent = [entry.text for entry in chat.entries if entry.role == "user"]
         self.status.finish, self.status.used, self.status.speed = None, 0, 0
-        await self.history.remove_children()
-        await self.history.show(chat.entries)
+        self.history.clear()
+        self.history.show(chat.entries)
 
     def _release_partner(self) -> None:
         partner, self.partner = self.partner, None
@@ -161,14 +161,14 @@ class ChatApp(App[None]):
                 if command.needs_idle and self.busy:
                     raise still_busy
                 if said := await command.action(self, argument):
-                    await self.history.note(said)
+                    self.history.note(said)
             elif self._answering:
                 self.composer.put(event.text)
                 raise still_busy
             else:
                 self._send(event.text[1:] if event.text.startswith("//") else event.text)
         except (StrataError, OSError) as error:
-            await self.history.note(str(error), problem=True)
+            self.history.note(str(error), problem=True)
 
     def _send(self, text: str) -> None:
         entries = self.chat.entries
@@ -190,7 +190,7 @@ class ChatApp(App[None]):
                 self.composer.put(typed)
             first_line = str(error).partition("\n")[0]
             full = isinstance(error, ContextOverflowError)
-            await self.history.note(f"{first_line} Nothing was sent.\n{_WAYS_ON}" if full else str(error), problem=True)
+            self.history.note(f"{first_line} Nothing was sent.\n{_WAYS_ON}" if full else str(error), problem=True)
         finally:
             self._pending, self._answering = None, False
             self.status.replying, self.status.task_shown = False, None
@@ -215,7 +215,7 @@ class ChatApp(App[None]):
             self.pictures, self.files = [], []
         self._saver.save(self.chat, len(entries) - 2)
         fetching = asyncio.ensure_future(in_thread(pending.fetch))
-        await self.history.show(entries)
+        self.history.show(entries)
         view = self.history.last_reply()
         assert view
         view.live = self.status.replying = True
@@ -228,12 +228,12 @@ class ChatApp(App[None]):
                     view.entry.absorb(event)
                     meter.note(event)
                     view.live = not isinstance(event, Finish)
-            view.catch_up()
+            self.history.redraw(view)
             self._saver.save(self.chat, len(entries) - 1, only_if_due=view.live)
         if (finish := self.status.finish) and finish.reason is FinishReason.CONTEXT_FULL:
-            await self.history.note(f"The context is full, so the reply was cut.\n{_WAYS_ON}", problem=True)
+            self.history.note(f"The context is full, so the reply was cut.\n{_WAYS_ON}", problem=True)
         elif finish and finish.reason is FinishReason.FAILED:
-            await self.history.note(str(finish.detail), problem=True)
+            self.history.note(str(finish.detail), problem=True)
 
     def action_stop(self) -> None:
         if self._pending:
@@ -253,8 +253,7 @@ class ChatApp(App[None]):
             self.exit()
 
     def action_toggle_thinking(self) -> None:
-        if view := self.history.last_reply():
-            view.toggle_thinking()
+        self.history.toggle_thinking(self.history.last_reply())
 
     def action_page(self, step: int) -> None:
         (self.history.scroll_page_down if step > 0 else self.history.scroll_page_up)(animate=False)

@@ -1,39 +1,109 @@
-"""The conversation on screen."""
+"""The conversation on screen.
 
+It is one widget over a list of lines. With a widget for each message, Textual would lay them all out again for every
+new line of a reply, and take a good part of a core from the model.
+"""
+
+from bisect import bisect_right
 from collections.abc import Sequence
 
-from textual.containers import VerticalScroll
-from textual.widget import Widget
+from textual import events
+from textual.geometry import Size
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
 
 from strata_cli.chat.saved import Entry
-from strata_cli.tui.messages import Note, ReplyView, UserView
+from strata_cli.tui.look import Look
+from strata_cli.tui.messages import Note, ReplyView, UserView, View
+
+_GAP = Strip.blank(0)
 
 
-class HistoryView(VerticalScroll, can_focus=False):
-    def _view_of(self, entry: Entry) -> Widget:
-        return UserView(entry) if entry.role == "user" else ReplyView(entry)
+class HistoryView(ScrollView, can_focus=False):
+    ALLOW_SELECT = False
 
-    async def add(self, widget: Widget) -> None:
-        await self.mount(widget)
-        self.anchor()
+    def __init__(self) -> None:
+        super().__init__()
+        self.views: list[View] = []
+        self._starts: list[int] = []  # each view's first line, which is the gap above it
+        self._lines: list[Strip] = []
+        self._look: Look | None = None
+        self._follows = True  # keeps the last line in sight
 
-    async def note(self, text: str, *, problem: bool = False) -> None:
-        await self.add(Note(text, problem=problem))
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.on_resize())
 
-    async def show(self, entries: Sequence[Entry]) -> None:
+    def on_resize(self) -> None:
+        look = Look.of(self.app, self.scrollable_content_region.width - 2)
+        first = 0 if look != self._look else len(self.views)
+        self._look = look
+        self._draw_from(first)
+        self.refresh()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self._follows = new_value >= self.max_scroll_y
+
+    def on_click(self, event: events.Click) -> None:
+        """The first line of a reply is the title of its thinking."""
+        place = event.get_content_offset(self)
+        if place and (gap := self.scroll_offset.y + place.y - 1) in self._starts:
+            self.toggle_thinking(self.views[self._starts.index(gap)])
+
+    def toggle_thinking(self, view: View | None) -> None:
+        if isinstance(view, ReplyView):
+            view.toggle_thinking()
+            self._follows &= view is self.last_reply()
+            self.redraw(view)
+
+    def note(self, text: str, *, problem: bool = False) -> None:
+        self._replace_from(len(self.views), [Note(text, problem=problem)])
+
+    def clear(self) -> None:
+        self._replace_from(0, [])
+
+    def show(self, entries: Sequence[Entry]) -> None:
         """Keeps the views that already show the first of these, and drops all that comes after them."""
-        kept = 0
-        stale: list[Widget] = []
-        for child in self.children:
-            if not stale and kept < len(entries) and isinstance(child, Note):
-                continue
-            if not stale and kept < len(entries) and getattr(child, "entry", None) is entries[kept]:
-                kept += 1
-            else:
-                stale.append(child)
-        await self.remove_children(stale)
-        await self.mount_all(map(self._view_of, entries[kept:]))
-        self.anchor()
+        kept_views = kept_entries = 0
+        for view in self.views:
+            if kept_entries == len(entries) or view.entry not in (None, entries[kept_entries]):
+                break
+            kept_views, kept_entries = kept_views + 1, kept_entries + bool(view.entry)
+        added = [UserView(entry) if entry.role == "user" else ReplyView(entry) for entry in entries[kept_entries:]]
+        self._replace_from(kept_views, added)
 
     def last_reply(self) -> ReplyView | None:
-        return next((child for child in reversed(self.children) if isinstance(child, ReplyView)), None)
+        return next((view for view in reversed(self.views) if isinstance(view, ReplyView)), None)
+
+    def redraw(self, view: View) -> None:
+        self._draw_from(self.views.index(view))
+
+    def _replace_from(self, first: int, views: Sequence[View]) -> None:
+        self.views[first:], self._follows = views, True
+        self._draw_from(first)
+        self.refresh()
+
+    def _draw_from(self, first: int) -> None:
+        if not self._look:
+            return
+        top = self._starts[first] if first < len(self._starts) else len(self._lines)
+        before = self._lines[top:]
+        del self._starts[first:], self._lines[top:]
+        for view in self.views[first:]:
+            self._starts.append(len(self._lines))
+            self._lines += [_GAP, *view.lines(self._look)]
+        self.virtual_size = Size(0, len(self._lines))
+        if self._follows and self.scroll_y != self.max_scroll_y:
+            self.scroll_end(animate=False, immediate=True, force=True, x_axis=False)
+        for y, (old, new) in enumerate(zip(before, self._lines[top:], strict=False), top):
+            if old is not new and old != new:
+                self.refresh_line(y)
+
+    def render_line(self, y: int) -> Strip:
+        y += self.scroll_offset.y
+        line = _GAP
+        if self._look and y < len(self._lines):
+            index = bisect_right(self._starts, y) - 1
+            if y != self._starts[index]:
+                line = Strip([self.views[index].margin(self._look), *self._lines[y]])
+        return line.apply_style(self.rich_style).adjust_cell_length(self.size.width, self.rich_style)

@@ -1,69 +1,106 @@
-"""One message on screen. What a user or a model wrote is never read as markup, nor passed to the terminal raw."""
+"""One message, as lines. What a user or a model wrote is never read as markup, nor passed to the terminal raw."""
 
-from textual.app import ComposeResult
-from textual.containers import VerticalGroup
-from textual.widgets import Collapsible, Static
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from textual.strip import Strip
 
 from strata_cli.base.text import printable
 from strata_cli.chat.saved import Entry
 from strata_cli.chat.transcript import describe_ending
 from strata_cli.engine.events import FinishReason
+from strata_cli.tui.look import Look
 from strata_cli.tui.markdown import StreamedMarkdown
 
 _SHOWN_CHARACTERS = 4000  # of a user's message, which may hold a whole file
-_SHOWN_THINKING = 1200  # of the end of the thinking, while it is being written
+_SHOWN_THINKING = 1200  # at least this much of the end of the thinking, while it is being written
+_MARGIN = Segment("  ")
+_GAP = Strip.blank(0)
 
 
-class Note(Static):
+def _plain(text: str, look: Look, style: Style, *, pad: bool = False) -> list[Strip]:
+    return look.render(Text(printable(text)), style, pad=pad)
+
+
+class View(ABC):
+    entry: Entry | None = None
+
+    def margin(self, look: Look) -> Segment:
+        return _MARGIN
+
+    @abstractmethod
+    def lines(self, look: Look) -> list[Strip]:
+        """Without the margin, which is two cells wide."""
+
+
+class Note(View):
     """Strata speaking for itself."""
 
     def __init__(self, text: str, *, problem: bool = False) -> None:
-        super().__init__(printable(text), markup=False, classes="problem" if problem else "")
+        self._text, self._problem = text, problem
+
+    def lines(self, look: Look) -> list[Strip]:
+        return _plain(self._text, look, look.error if self._problem else look.muted)
 
 
-class UserView(Static):
+class UserView(View):
+    entry: Entry
+
     def __init__(self, entry: Entry) -> None:
-        hidden = len(entry.text) - _SHOWN_CHARACTERS
-        text = entry.text
-        if hidden > 0:
-            half = _SHOWN_CHARACTERS // 2
-            text = f"{text[:half]}\n… ({hidden:,} more characters, which the model does see) …\n{text[-half:]}"
-        super().__init__("[picture]\n" * len(entry.pictures) + printable(text), markup=False)
         self.entry = entry
 
+    def margin(self, look: Look) -> Segment:
+        return Segment("▌ ", look.accent + look.panel)
 
-class ReplyView(VerticalGroup):
+    def lines(self, look: Look) -> list[Strip]:
+        text = self.entry.text
+        if (hidden := len(text) - _SHOWN_CHARACTERS) > 0:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]}\n… ({hidden:,} more characters, which the model does see) …\n{text[-half:]}"
+        return _plain("[picture]\n" * len(self.entry.pictures) + text, look, look.panel, pad=True)
+
+
+class ReplyView(View):
+    entry: Entry
+
     def __init__(self, entry: Entry) -> None:
-        super().__init__()
         self.entry, self.live = entry, False
-        self._thoughts = Static(markup=False, classes="thoughts")
-        self._thinking = Collapsible(self._thoughts, title="Thinking")
+        self.unfolded: bool | None = None  # until the user chooses, the thinking shows only while it is being written
         self._answer = StreamedMarkdown()
-        self._ending = Static(markup=False, classes="ending")
-        self._shown = (-1, False)
+        self._thoughts: tuple[str, Look, list[Strip]] | None = None
 
-    def compose(self) -> ComposeResult:
-        yield from (self._thinking, self._answer, self._ending)
+    @property
+    def _is_thinking(self) -> bool:
+        return self.live and not self.entry.text
 
-    def on_mount(self) -> None:
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        entry = self.entry
-        thinking = self.live and not entry.text
-        if self._shown != (len(entry.reasoning), thinking):
-            if self._shown[1] != thinking:
-                self._thinking.collapsed = not thinking
-            self._shown = (len(entry.reasoning), thinking)
-            self._thinking.display = bool(entry.reasoning)
-            self._thoughts.update(printable(entry.reasoning[-_SHOWN_THINKING:] if thinking else entry.reasoning))
-        self._answer.show(entry.text)
-        self._ending.display = not self.live and entry.ending not in (
-            FinishReason.END_OF_TURN,
-            FinishReason.STOP_STRING,
-        )
-        if self._ending.display:
-            self._ending.update(f"{describe_ending(entry.ending).capitalize()}. /continue goes on, /retry starts over.")
+    @property
+    def _shows_thinking(self) -> bool:
+        return self._is_thinking if self.unfolded is None else self.unfolded
 
     def toggle_thinking(self) -> None:
-        self._thinking.collapsed = not self._thinking.collapsed
+        self.unfolded = not self._shows_thinking
+
+    def _thought_lines(self, look: Look) -> list[Strip]:
+        text = self.entry.reasoning.strip()
+        if self._is_thinking:
+            # The start moves in jumps, so that the lines aren't wrapped anew with every word.
+            text = text[max(0, len(text) // _SHOWN_THINKING - 1) * _SHOWN_THINKING :]
+        if not self._thoughts or self._thoughts[:2] != (text, look):
+            lines = _plain(text, replace(look, width=look.width - 2), look.muted + Style(italic=True))
+            self._thoughts = (text, look, [Strip([_MARGIN, *line]) for line in lines])
+        return self._thoughts[2]
+
+    def lines(self, look: Look) -> list[Strip]:
+        lines: list[Strip] = []
+        if self.entry.reasoning:
+            lines.append(Strip([Segment(f"{'▼' if self._shows_thinking else '▶'} Thinking", look.muted)]))
+            lines += self._thought_lines(look) if self._shows_thinking else []
+            lines += [_GAP] * bool(self.entry.text)
+        lines += self._answer.lines(self.entry.text, look)
+        if not self.live and self.entry.ending not in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING):
+            ending = describe_ending(self.entry.ending).capitalize()
+            lines += _plain(f"{ending}. /continue goes on, /retry starts over.", look, look.warning)
+        return lines

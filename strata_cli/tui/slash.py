@@ -241,7 +241,7 @@ async def _trim(app: "ChatApp", _: str) -> str:
 @command("new", needs_idle=True)
 async def _new(app: "ChatApp", _: str) -> None:
     """Start a new chat with the same settings."""
-    await app.open_chat(Chat(app.chat.model, replace(app.chat.preferences, first_entry=0)))
+    app.open_chat(Chat(app.chat.model, replace(app.chat.preferences, first_entry=0)))
 
 
 @command("chats", "[SEARCH]", needs_idle=True)
@@ -249,7 +249,7 @@ async def _chats(app: "ChatApp", argument: str) -> None:
     """Search, reopen or delete saved chats."""
     identity = await app.push_screen_wait(ChatChooser(app.store, argument))
     if chat := identity and app.store.load(identity):
-        await app.open_chat(chat)
+        app.open_chat(chat)
     elif app.chat.revision and not app.store.load(app.chat.id):
         await _new(app, "")
 

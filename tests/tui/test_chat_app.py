@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 from PIL import Image
 from textual import events
-from textual.widgets import Collapsible
 
 from strata_cli.backend.advice import Offer
 from strata_cli.base.options import EngineOptions
@@ -20,6 +19,7 @@ from strata_cli.engine.events import FinishReason
 from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
 from strata_cli.tui.app import ChatApp, Launch
+from strata_cli.tui.look import Look
 from strata_cli.tui.markdown import StreamedMarkdown
 from tests.support.program import STRATA, eventually, serving
 from tests.support.scripted import ScriptedModel
@@ -27,6 +27,9 @@ from tests.support.tiny import THINKING_CHATML
 
 RICH_REPLY = "# Plan\n\nUse **this**:\n\n```python\nprint(1)\n```\n\n"
 RICH_REPLY += "1. one\n2. two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n```sh\nls\n```"
+LISTS = (
+    "Steps:\n9. no list\n\n9. nine\n10. ten\n    - inner\n\n    more\n\n11. last\n- a\nlazy\n-\n- - -\nTitle\n---\n* b"
+)
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -99,11 +102,13 @@ async def test_typing_sending_history_and_pasting(chatting):
 async def test_streamed_markdown_equals_whole_markdown_and_code_can_be_copied(chatting):
     async with chatting(RICH_REPLY) as (user, _):
         await user.send("Go")
-        widget = user.app.query_one(StreamedMarkdown)
-        whole = list(widget._lines)
-        for end in range(len(RICH_REPLY) + 1):
-            widget.show(RICH_REPLY[:end])
-        assert widget._lines == whole and "Use this:" in user.screen and "```" not in user.screen
+        look = Look.of(user.app, 60)
+        for text in (LISTS, RICH_REPLY):
+            streamed = StreamedMarkdown()
+            for end in range(len(text) + 1):
+                whole = StreamedMarkdown().lines(text[:end], look)
+                assert streamed.lines(text[:end], look) == whole, text[:end]
+        assert "Use this:" in user.screen and "```" not in user.screen
         assert len({segment.style.color for segment in next(line for line in whole if "print" in line.text)}) > 2
         for command, copied in (("/copy", RICH_REPLY), ("/copy code", "ls\n"), ("/copy code 1", "print(1)\n")):
             await user.send(command)
@@ -118,9 +123,11 @@ async def test_thinking_shows_as_it_is_written_and_then_folds(chatting):
         await user.sees("Let me ponder.")
         engine.gate.set()
         await user.sees("finished")
-        await user.until(lambda: user.app.query_one(Collapsible).collapsed and "ponder" not in user.screen)
+        assert "▶ Thinking" in user.screen and "ponder" not in user.screen
         await user.pilot.press("ctrl+t")
         await user.sees("Let me ponder.")
+        await user.pilot.click(offset=(6, user.screen.partition("▼")[0].count("\n")))
+        await user.sees("▶ Thinking")
 
 
 @piloted
@@ -253,7 +260,14 @@ async def test_with_200_messages_typing_and_scrolling_work_during_a_reply(chatti
         await user.sees("word word")
         await user.pilot.press("o", "k", "pageup", "pageup")
         await user.sees("Message 19")
-        assert user.app.composer.text == "ok" and user.app.busy and len(user.app.history.children) == 202
+        assert user.app.composer.text == "ok" and user.app.busy and len(user.app.history.views) == 202
+        engine.gate.set()
+        await user.sees("finished")
+        assert "Message 19" in user.screen, "the view stays where it was scrolled to"
+        await user.send("/system")
+        for size in ((60, 20), (160, 50)):
+            await user.pilot.resize_terminal(*size)
+            await user.sees("System prompt: (none)")
 
 
 @piloted
