@@ -1,6 +1,7 @@
 """`strata chat` on a terminal."""
 
 import asyncio
+import gc
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -25,11 +26,11 @@ from strata_cli.tui import slash
 from strata_cli.tui.composer import Composer
 from strata_cli.tui.dialogs import Confirm, ModelChooser
 from strata_cli.tui.history_view import HistoryView
+from strata_cli.tui.pace import LONGEST_FRAME, SHORTEST_FRAME, Pace
 from strata_cli.tui.session import PendingReply, Saver, open_partner
 from strata_cli.tui.status import AbandonedError, Meter, ScreenReporter, StatusLine
 from strata_cli.tui.threads import in_thread
 
-FRAME_SECONDS = 1 / 10
 _WAYS_ON = "/trim leaves out the older half of the chat, /new starts afresh, and --max-context makes more room."
 
 
@@ -76,7 +77,7 @@ class ChatApp(App[None]):
     def on_mount(self) -> None:
         self.composer.focus()
         self.open_chat(self.chat)
-        self.set_interval(0.25, self.status.catch_up)
+        self.set_interval(LONGEST_FRAME, self.status.catch_up)
         store = Store()
         model = self._launch.model or self.chat.packed_model()
         self.load_model(model, choose=not model and store.last_used_name() not in store.names())
@@ -142,6 +143,8 @@ class ChatApp(App[None]):
         except (StrataError, OSError) as error:
             self.tell(str(error), problem=True)
         finally:
+            gc.collect()
+            gc.freeze()  # or a full collection would go over all that is loaded, in the middle of a reply
             self._loading = None
             self.status.model = self.partner.name if self.partner else ""
             self.status.context = self.partner.context if self.partner else 0
@@ -198,7 +201,7 @@ class ChatApp(App[None]):
 
     async def _start(self, entries: list[Entry]) -> PendingReply:
         while self._loading:
-            await asyncio.sleep(FRAME_SECONDS)
+            await asyncio.sleep(SHORTEST_FRAME)
         if not self.partner:
             raise StrataError("No model is loaded. /model picks one.")
         last_message = max(index for index, entry in enumerate(entries) if entry.role == "user")
@@ -219,9 +222,9 @@ class ChatApp(App[None]):
         view = self.history.last_reply()
         assert view
         view.live = self.status.replying = True
-        meter = Meter(self.status)
+        meter, pace = Meter(self.status), Pace()
         while view.live:
-            await asyncio.wait([fetching], timeout=FRAME_SECONDS)
+            await asyncio.wait([fetching], timeout=pace.next_frame())
             # A step that is under way can't be interrupted, so the screen doesn't wait for the engine to agree.
             for event in pending.take() + [Finish(FinishReason.CANCELLED)] * pending.cancelled:
                 if view.live:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from rich.console import Console, RenderableType
+from rich.segment import Segment
 from rich.style import Style
 from textual.app import App
 from textual.color import Color
-from textual.strip import Strip
+
+Line = list[Segment]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,6 @@ class Look:
             console=app.console,
         )
 
-    def render(self, renderable: RenderableType, style: Style | None = None, *, pad: bool = False) -> list[Strip]:
+    def render(self, renderable: RenderableType, style: Style | None = None, *, pad: bool = False) -> list[Line]:
         options = self.console.options.update(width=self.width, height=None, markup=False, highlight=False)
-        lines = self.console.render_lines(renderable, options, style=style, pad=pad)
-        return [Strip(line) for line in lines]
+        return self.console.render_lines(renderable, options, style=style, pad=pad)

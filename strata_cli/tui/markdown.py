@@ -1,6 +1,7 @@
 """Markdown that grows as a reply streams. It keeps its lines, and renders only the last block again."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -10,10 +11,9 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.style import Style
 from rich.syntax import Syntax
 from rich.theme import Theme
-from textual.strip import Strip
 
 from strata_cli.base.text import printable
-from strata_cli.tui.look import Look
+from strata_cli.tui.look import Line, Look
 
 # HTML is off, so that tags in a reply show as they were written.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
@@ -51,12 +51,9 @@ class _Blocks(markdown.Markdown):
         "list_item_open": _Item,
     }
 
-    def __init__(self, tokens: list[Token], code_theme: str) -> None:
-        # With hyperlinks off, a link's address is shown, and can't hide behind its text.
-        super().__init__("", code_theme=code_theme, hyperlinks=False)
-        self.parsed = tokens
-        for token in (inner for outer in tokens for inner in (outer, *(outer.children or ()))):
-            token.content = printable(token.content)  # &#27; is an escape too
+
+# Made once, since each builds a parser. With hyperlinks off, a link's address is shown, and can't hide behind its text.
+_RENDERER = _Blocks("", hyperlinks=False)
 
 
 def _blocks(text: str) -> Iterator[tuple[int, list[Token]]]:
@@ -76,28 +73,34 @@ def _blocks(text: str) -> Iterator[tuple[int, list[Token]]]:
             block = []
 
 
-def _render(tokens: list[Token], look: Look) -> list[Strip]:
-    styles = {f"markdown.h{level}": look.accent + Style(bold=True) for level in range(1, 7)}
-    styles |= {f"markdown.{name}": look.accent for name in _ACCENTED}
-    with look.console.use_theme(Theme(styles | {"markdown.list": Style()}, inherit=False)):
-        strips = look.render(_Blocks(tokens, "github-dark" if look.dark else "default"))
-    if tokens[0].type != "fence":
-        while strips and not strips[0].text.strip():
-            del strips[0]
-        while strips and not strips[-1].text.strip():
-            strips.pop()
-    return strips
+@lru_cache(1)
+def _theme(accent: Style) -> Theme:
+    styles = {f"markdown.h{level}": accent + Style(bold=True) for level in range(1, 7)}
+    styles |= {f"markdown.{name}": accent for name in _ACCENTED}
+    return Theme(styles | {"markdown.list": Style()}, inherit=False)
+
+
+def _render(tokens: list[Token], look: Look) -> list[Line]:
+    for token in (inner for outer in tokens for inner in (outer, *(outer.children or ()))):
+        token.content = printable(token.content)  # &#27; is an escape too
+    _RENDERER.parsed, _RENDERER.code_theme = tokens, "github-dark" if look.dark else "default"
+    with look.console.use_theme(_theme(look.accent)):
+        lines = look.render(_RENDERER)
+    if tokens[0].type == "fence":
+        return lines
+    filled = [y for y, line in enumerate(lines) if any(segment.text.strip() for segment in line)]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
 
 
 class StreamedMarkdown:
     def __init__(self) -> None:
         self._text = ""
         self._look: Look | None = None
-        self._lines: list[Strip] = []
+        self._lines: list[Line] = []
         self._settled = (0, 0)  # the source's lines, and the rendered lines, that more text can't change
-        self._pieces: dict[tuple[str, str], list[Strip]] = {}
+        self._pieces: dict[tuple[str, str], list[Line]] = {}
 
-    def lines(self, text: str, look: Look) -> list[Strip]:
+    def lines(self, text: str, look: Look) -> list[Line]:
         if (text, look) != (self._text, self._look):
             if look != self._look or not text.startswith(self._text):
                 self._settled, self._pieces = (0, 0), {}
@@ -105,17 +108,17 @@ class StreamedMarkdown:
             self._render_tail(look)
         return self._lines
 
-    def _render_fence(self, fence: Token, look: Look) -> list[Strip]:
+    def _render_fence(self, fence: Token, look: Look) -> list[Line]:
         # Pieces end at blank lines, which are seldom inside a string or a comment.
-        lines, strips, start = fence.content.removesuffix("\n").split("\n"), list[Strip](), 0
+        lines, rendered, start = fence.content.removesuffix("\n").split("\n"), list[Line](), 0
         for end, line in enumerate(lines, 1):
             if end == len(lines) or end - start >= (_PIECE_LINES // 3 if not line.strip() else _PIECE_LINES * 2):
                 key = (fence.info, "\n".join(lines[start:end]) + "\n")
                 piece = self._pieces.get(key) or _render([fence.copy(content=key[1])], look)
                 if end < len(lines):
                     self._pieces[key] = piece
-                strips, start = strips + piece, end
-        return strips
+                rendered, start = rendered + piece, end
+        return rendered
 
     def _render_tail(self, look: Look) -> None:
         first_source, first_rendered = self._settled
@@ -126,5 +129,5 @@ class StreamedMarkdown:
             if line < len(source) - 1:  # a block whose first line is unfinished may yet join the one before it
                 self._settled = (line, len(self._lines))
             if self._lines and not (kind.endswith("list_open") and source[line - 1].strip()):
-                self._lines.append(Strip.blank(0))
+                self._lines.append([])
             self._lines += self._render_fence(tokens[0], look) if kind == "fence" else _render(tokens, look)

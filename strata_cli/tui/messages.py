@@ -6,22 +6,20 @@ from dataclasses import replace
 from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
-from textual.strip import Strip
 
 from strata_cli.base.text import printable
 from strata_cli.chat.saved import Entry
 from strata_cli.chat.transcript import describe_ending
 from strata_cli.engine.events import FinishReason
-from strata_cli.tui.look import Look
+from strata_cli.tui.look import Line, Look
 from strata_cli.tui.markdown import StreamedMarkdown
 
 _SHOWN_CHARACTERS = 4000  # of a user's message, which may hold a whole file
 _SHOWN_THINKING = 1200  # at least this much of the end of the thinking, while it is being written
 _MARGIN = Segment("  ")
-_GAP = Strip.blank(0)
 
 
-def _plain(text: str, look: Look, style: Style, *, pad: bool = False) -> list[Strip]:
+def _plain(text: str, look: Look, style: Style, *, pad: bool = False) -> list[Line]:
     return look.render(Text(printable(text)), style, pad=pad)
 
 
@@ -32,7 +30,7 @@ class View(ABC):
         return _MARGIN
 
     @abstractmethod
-    def lines(self, look: Look) -> list[Strip]:
+    def lines(self, look: Look) -> list[Line]:
         """Without the margin, which is two cells wide."""
 
 
@@ -42,7 +40,7 @@ class Note(View):
     def __init__(self, text: str, *, problem: bool = False) -> None:
         self._text, self._problem = text, problem
 
-    def lines(self, look: Look) -> list[Strip]:
+    def lines(self, look: Look) -> list[Line]:
         return _plain(self._text, look, look.error if self._problem else look.muted)
 
 
@@ -55,7 +53,7 @@ class UserView(View):
     def margin(self, look: Look) -> Segment:
         return Segment("▌ ", look.accent + look.panel)
 
-    def lines(self, look: Look) -> list[Strip]:
+    def lines(self, look: Look) -> list[Line]:
         text = self.entry.text
         if (hidden := len(text) - _SHOWN_CHARACTERS) > 0:
             half = _SHOWN_CHARACTERS // 2
@@ -70,7 +68,7 @@ class ReplyView(View):
         self.entry, self.live = entry, False
         self.unfolded: bool | None = None  # until the user chooses, the thinking shows only while it is being written
         self._answer = StreamedMarkdown()
-        self._thoughts: tuple[str, Look, list[Strip]] | None = None
+        self._thoughts: tuple[str, Look, list[Line]] | None = None
 
     @property
     def _is_thinking(self) -> bool:
@@ -83,22 +81,22 @@ class ReplyView(View):
     def toggle_thinking(self) -> None:
         self.unfolded = not self._shows_thinking
 
-    def _thought_lines(self, look: Look) -> list[Strip]:
+    def _thought_lines(self, look: Look) -> list[Line]:
         text = self.entry.reasoning.strip()
         if self._is_thinking:
             # The start moves in jumps, so that the lines aren't wrapped anew with every word.
             text = text[max(0, len(text) // _SHOWN_THINKING - 1) * _SHOWN_THINKING :]
         if not self._thoughts or self._thoughts[:2] != (text, look):
             lines = _plain(text, replace(look, width=look.width - 2), look.muted + Style(italic=True))
-            self._thoughts = (text, look, [Strip([_MARGIN, *line]) for line in lines])
+            self._thoughts = (text, look, [[_MARGIN, *line] for line in lines])
         return self._thoughts[2]
 
-    def lines(self, look: Look) -> list[Strip]:
-        lines: list[Strip] = []
+    def lines(self, look: Look) -> list[Line]:
+        lines: list[Line] = []
         if self.entry.reasoning:
-            lines.append(Strip([Segment(f"{'▼' if self._shows_thinking else '▶'} Thinking", look.muted)]))
+            lines.append([Segment(f"{'▼' if self._shows_thinking else '▶'} Thinking", look.muted)])
             lines += self._thought_lines(look) if self._shows_thinking else []
-            lines += [_GAP] * bool(self.entry.text)
+            lines += [[]] * bool(self.entry.text)
         lines += self._answer.lines(self.entry.text, look)
         if not self.live and self.entry.ending not in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING):
             ending = describe_ending(self.entry.ending).capitalize()

@@ -109,7 +109,8 @@ async def test_streamed_markdown_equals_whole_markdown_and_code_can_be_copied(ch
                 whole = StreamedMarkdown().lines(text[:end], look)
                 assert streamed.lines(text[:end], look) == whole, text[:end]
         assert "Use this:" in user.screen and "```" not in user.screen
-        assert len({segment.style.color for segment in next(line for line in whole if "print" in line.text)}) > 2
+        code = next(line for line in whole if any(segment.text == "print" for segment in line))
+        assert len({segment.style.color for segment in code}) > 2
         for command, copied in (("/copy", RICH_REPLY), ("/copy code", "ls\n"), ("/copy code 1", "print(1)\n")):
             await user.send(command)
             assert user.app.clipboard == copied
