@@ -73,6 +73,12 @@ public:
         card_->copier->add(cached, swaps);
         tiers::count(tiers::kGpuRoutes, hits.size());
         tiers::count(tiers::kGpuSwaps, swaps.size());
+        tiers::count(tiers::kGpuBytes, swaps.size() * cached.layout.bytes);
+    }
+
+    bool holds(int layer, int expert) const override {
+        const auto card = cards_of_layers_.find(layer);
+        return card != cards_of_layers_.end() && card->second->layers.at(layer).table.has(expert);
     }
 
     void finish(const cpu::Rows<float>& results) override {

@@ -98,6 +98,12 @@ STRATA_EXPORT const char* strata_open_gpu_tier(int swaps) {
     });
 }
 
+// Call it once the tiers are open. `profile` has a count for each expert.
+STRATA_EXPORT void strata_warm_layer(int layer, const float* profile) {
+    const tiers::Tiers& tiers = state().tiers;
+    if (tiers.disk && tiers.disk->holds(layer)) tiers.warm(layer, {profile, profile + state().catalog[layer].experts});
+}
+
 // Why a tier has failed. After that, results are wrong, and the process must start again.
 STRATA_EXPORT const char* strata_tier_error() {
     return attempt([] {

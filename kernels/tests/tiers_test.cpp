@@ -103,6 +103,17 @@ void check_disk_tier() {
     check(tiers.disk->error().find("cut short") != std::string::npos, "a failed read is reported");
 }
 
+void check_warm_start() {
+    StoredModel model(Type::Q8_0, Type::Q2_0);
+    const tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget()),
+                             tiers::open_gpu_tier(model.catalog, model.gpu_settings(0.3, 0))};
+    take(tiers::kDiskReads);
+    tiers.warm(0, {0, 0, 0, 5, 0, 9, 0, 0, 7, 1, 2, 0});
+    check(take(tiers::kDiskReads) == 2, "only the used experts that the GPU lacks are read at start");
+    check(run_batch(model, tiers, 0, 8, 9, 2, true) == 0, "a warm start changes the result");
+    check(take(tiers::kDiskReads) == 0, "the experts read at start are hits");
+}
+
 void check_gpu_types() {
     for (const Type type : kTypes) {
         if (!cuda::has_kernel(type)) continue;
@@ -172,6 +183,7 @@ void check_refusal(const StoredModel& model, std::atomic<bool>* fault, const std
 
 void test_tiers() {
     check_disk_tier();
+    check_warm_start();
     check_gpu_types();
     check_swaps_racing_compute();
     const StoredModel model(Type::Q8_0, Type::Q8_0);

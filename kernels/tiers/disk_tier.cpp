@@ -105,15 +105,37 @@ void DiskTier::begin(int number, const std::vector<int>& routes, int tokens) {
         place.memory =
             slot >= 0 ? layer.memory + slot * layer.slot_bytes : std::exchange(overflow, overflow + layer.slot_bytes);
     }
-    count(kDiskReads, misses.size());
+    start_reads(layer, misses);
+}
+
+void DiskTier::warm(int number, const std::vector<float>& profile) {
+    Layer& layer = layers_.at(number);
+    std::vector<int> experts = layer.ranking.seed(profile);
+    const size_t used = std::count_if(profile.begin(), profile.end(), [](float count) { return count > 0; });
+    experts.resize(std::min(used, layer.owners.size()));
+    std::sort(experts.begin(), experts.end());  // as they lie in the file
+    for (int slot = 0; slot < int(experts.size()); ++slot) {
+        layer.slots[layer.owners[slot] = experts[slot]] = slot;
+        Place& place = places_[experts[slot]];
+        place.memory = layer.memory + slot * layer.slot_bytes;
+        for (auto& ready : place.ready) ready.store(false, std::memory_order_relaxed);
+    }
+    start_reads(layer, experts);
+    for (const int expert : experts) {
+        for (int role = 0; role < kRoles; ++role) matrix(expert, role);
+    }
+}
+
+void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
+    count(kDiskReads, experts.size());
     {
         // In the order of use: every gate and up is needed before any down.
         const std::lock_guard lock(mutex_);
         current_ = &layer;
-        for (const int expert : misses) reads_.insert(reads_.end(), {{expert, kGate}, {expert, kUp}});
-        for (const int expert : misses) reads_.push_back({expert, kDown});
+        for (const int expert : experts) reads_.insert(reads_.end(), {{expert, kGate}, {expert, kUp}});
+        for (const int expert : experts) reads_.push_back({expert, kDown});
     }
-    if (!misses.empty()) wanted_.notify_all();
+    if (!experts.empty()) wanted_.notify_all();
 }
 
 const uint8_t* DiskTier::matrix(int expert, int role) {

@@ -23,6 +23,9 @@ public:
 
     bool holds(int layer) const { return layers_.count(layer); }
 
+    // Before the first batch: fills a layer's slots with the experts that have the highest counts above zero.
+    void warm(int layer, const std::vector<float>& profile);
+
     // Gives a place to each expert that has routes, and starts reading the misses. Ends the previous batch.
     void begin(int layer, const std::vector<int>& routes, int tokens);
     bool was_hit(int expert) const { return places_[expert].hit; }
@@ -55,6 +58,7 @@ private:
     };
 
     int take_slot(Layer& layer, const std::vector<int>& routes);
+    void start_reads(Layer& layer, const std::vector<int>& experts);
     void serve_reads();
 
     Catalog catalog_;

@@ -13,6 +13,8 @@ class GpuTier {
 public:
     virtual ~GpuTier() = default;
 
+    virtual bool holds(int layer, int expert) const = 0;
+
     // Starts on the experts that it holds, and zeroes their entries in `routes`, which has a count for each expert.
     virtual void begin(int layer, const cpu::ExpertBlock& block, std::vector<int>& routes) = 0;
 

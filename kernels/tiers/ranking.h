@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 namespace strata::tiers {
@@ -25,6 +26,16 @@ public:
     // A whole prompt counts for no more than its last few tokens would.
     void use(int expert, float routes, int tokens) {
         scores_[expert] += unit_ * routes * std::min(1.0f, float(kLongestBatch) / tokens);
+    }
+
+    // Starts from a count for each expert, and returns the experts with the most used first. A profile counts for no
+    // more than one recent use: busy experts differ from task to task.
+    std::vector<int> seed(const std::vector<float>& profile) {
+        std::vector<int> order(profile.size());
+        std::iota(order.begin(), order.end(), 0);
+        std::stable_sort(order.begin(), order.end(), [&](int one, int other) { return profile[one] > profile[other]; });
+        for (const int expert : order) use(expert, profile[expert] / std::max(profile[order[0]], 1.0f), 1);
+        return order;
     }
 
 private:

@@ -1,7 +1,5 @@
 #include "tiers/slot_table.h"
 
-#include <numeric>
-
 namespace strata::tiers {
 namespace {
 
@@ -32,15 +30,9 @@ void SlotTable::list_arrivals() {
 }
 
 std::vector<Swap> SlotTable::fill(const std::vector<float>& profile) {
-    std::vector<int> order(slots_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int left, int right) { return profile[left] > profile[right]; });
+    const std::vector<int> order = ranking_.seed(profile);
     std::vector<Swap> swaps;
-    for (int slot = 0; slot < int(owners_.size()); ++slot) {
-        // A profile counts for no more than one recent use: busy experts differ from task to task.
-        ranking_.use(order[slot], profile[order[slot]] / std::max(profile[order[0]], 1.0f), 1);
-        swaps.push_back(start(slot, order[slot]));
-    }
+    for (int slot = 0; slot < int(owners_.size()); ++slot) swaps.push_back(start(slot, order[slot]));
     return swaps;
 }
 

@@ -24,6 +24,8 @@ public:
 
     int slot_of(int expert) const { return slots_[expert] >= 0 ? slots_[expert] : -1; }
 
+    bool has(int expert) const { return slots_[expert] != kAbsent; }  // or is about to
+
     // The copies that fill every slot with the most used experts.
     std::vector<Swap> fill(const std::vector<float>& profile);
 

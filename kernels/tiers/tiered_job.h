@@ -18,6 +18,14 @@ constexpr int kMostDividedTokens = 32;
 struct Tiers {
     std::unique_ptr<DiskTier> disk;
     std::unique_ptr<GpuTier> gpu;
+
+    // Fills RAM from a count for each of a layer's experts. Those on the GPU need no place there.
+    void warm(int layer, std::vector<float> profile) const {
+        for (int expert = 0; gpu && expert < int(profile.size()); ++expert) {
+            if (gpu->holds(layer, expert)) profile[expert] = 0;
+        }
+        disk->warm(layer, profile);
+    }
 };
 
 class TieredJob final : public cpu::Job {

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from strata_cli.backend.expert_use import ExpertUse
 from strata_cli.backend.kernels import Kernels
 from strata_cli.backend.plan import DISK, RAM, Part, Plan
-from strata_cli.backend.profile import read_profile, write_profile
+from strata_cli.backend.profile import model_name, read_profile, write_profile
 from strata_cli.backend.shape import EXPERT_TENSOR
 from strata_cli.backend.spec import ModelSpec
 from strata_cli.base.errors import EngineError, StrataError
@@ -53,12 +54,13 @@ class ExpertTiers:
     def __init__(self, spec: ModelSpec, plan: Plan, kernels: Kernels | None, notice: Callable[[str], None]) -> None:
         self._spec, self._plan, self._kernels, self._notice = spec, plan, kernels, notice
         self._shape = (len(spec.shape.layers), spec.shape.experts)
+        self._model_name = model_name(spec.shards.header)
         self._earlier = self._read_profile()
-        self._saved_at, self._counted = -_PROFILE_SECONDS - 1.0, (0, 0)
+        self._saved_at = -_PROFILE_SECONDS - 1.0
         self._routes_per_token = spec.shape.experts_used * sum(bool(layer.expert_bytes) for layer in spec.shape.layers)
         self.streams_experts = plan.experts_on_host and any(not h.startswith((RAM, "RPC")) for h in plan.homes)
         self.gpu_engine = "llama" if plan.size(Part.EXPERT_CACHE) else None
-        self._tiered = False
+        self._tiered = self._on_disk = False
         self._dropped_each_step: list[tuple[int, int]] = []
 
         if self.gpu_engine and spec.options.expert_engine == "strata":
@@ -68,10 +70,11 @@ class ExpertTiers:
         if self._tiered or plan.gpu_layers:
             # Loading reads the whole file in, though what went to a GPU or stays on disk isn't needed there.
             _drop_pages(_mapped_ranges(spec, experts_only=False))
+        self._counted = self.counters()
 
     def _read_profile(self) -> list[list[int]]:
         try:
-            return read_profile(self._spec.profile, *self._shape)
+            return read_profile(self._spec.profile, self._model_name, *self._shape)
         except StrataError:
             if self._spec.options.expert_profile:
                 raise
@@ -114,9 +117,24 @@ class ExpertTiers:
         self._describe_experts(self._kernels)
         if problem := self._kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM)):
             raise EngineError(f"Can't keep experts on disk: {problem}.\nTry another --ram-budget-gib.")
-        self._tiered = True
+        self._tiered = self._on_disk = True
         if self._plan.gpu_layers:  # uploads to a GPU read the mapping
             self._dropped_each_step = _mapped_ranges(self._spec, experts_only=True)
+
+    def warm(self, progress: Callable[[float], None]) -> None:
+        """Reads the profile's busiest experts from disk into RAM."""
+        if not (self._kernels and self._on_disk):
+            return
+        for layer, counts in enumerate(self._earlier):
+            if any(counts):
+                self._kernels.warm_layer(layer, counts)
+                progress((layer + 1) / len(self._earlier))
+        self._check(self._kernels)
+        self._counted = self.counters()
+
+    def _check(self, kernels: Kernels) -> None:
+        if problem := kernels.tier_error():
+            raise EngineError(problem)
 
     def close(self) -> None:
         if self._kernels:
@@ -130,32 +148,29 @@ class ExpertTiers:
     def routing(self) -> list[list[int]] | None:
         return self._kernels.routing_counts(*self._shape).tolist() if self._kernels and self._shape[1] else None
 
-    def after_step(self, tokens: int) -> tuple[int, int]:
-        """The step's routes, and how many of those missed the fastest tier."""
+    def after_step(self, tokens: int) -> ExpertUse:
         if not self._kernels:
-            return 0, 0
+            return ExpertUse()
         routed = tokens * self._routes_per_token
-        if not (self._tiered or self.gpu_engine):
-            return routed, 0
-        if problem := self._kernels.tier_error():
-            raise EngineError(problem)
+        if not (self._tiered or self._plan.gpu_layers):
+            return ExpertUse(ram=routed, hits=routed)
+        self._check(self._kernels)
         _drop_pages(self._dropped_each_step)
-        counters = self.counters()
-        now = (counters["routes"] - counters["gpu_routes"], counters["disk_routes"])
-        on_cpu, from_disk = (new - old for new, old in zip(now, self._counted, strict=True))
-        self._counted = now
-        if self.gpu_engine != "llama":
-            return routed, on_cpu if self.gpu_engine else from_disk
-        # llama.cpp shows only the misses that it leaves to the CPU, which are a known share of them all.
-        cpu_share = 1 - self._plan.pcie_frac
-        return (routed, round(on_cpu / cpu_share)) if cpu_share > 0.01 else (0, 0)
+        before, self._counted = self._counted, self.counters()
+        step = {name: count - before[name] for name, count in self._counted.items()}
+        # What llama.cpp runs on a GPU never reaches Strata's kernels, be it a hit in its cache or an upload.
+        on_cpu = step["routes"] - step["gpu_routes"]
+        gpu, ram = max(0, routed - on_cpu) if self._plan.gpu_layers else 0, on_cpu - step["disk_routes"]
+        hits = gpu if self.gpu_engine or not self._plan.experts_on_host else ram
+        return ExpertUse(gpu, ram, step["disk_routes"], hits, step["disk_bytes"], step["gpu_bytes"])
 
-    def when_idle(self) -> None:
+    def save_profile(self) -> None:
         """Keeps the pack's profile up to date. Old counts fade, since busy experts differ from task to task."""
-        if self.gpu_engine != "strata" or self._spec.options.expert_profile:
+        # llama.cpp's cache leaves only the cold experts for Strata to count.
+        if not self._tiered or self.gpu_engine == "llama" or self._spec.options.expert_profile:
             return
-        counts = np.array(self.routing())
-        if counts.any() and time.monotonic() - self._saved_at > _PROFILE_SECONDS:
+        if time.monotonic() - self._saved_at > _PROFILE_SECONDS:
             self._saved_at = time.monotonic()
+            counts = np.array(self.routing()) + np.array(self._earlier) * 3 // 4
             with suppress(OSError):
-                write_profile(self._spec.profile, (counts + np.array(self._earlier) * 3 // 4).astype(int).tolist())
+                write_profile(self._spec.profile, self._model_name, counts.astype(int).tolist())

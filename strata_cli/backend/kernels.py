@@ -12,7 +12,7 @@ import strata_cli.backend
 from strata_cli.backend.library import Library, take_error
 from strata_cli.packs.header import TYPES, TensorInfo
 
-_COUNTERS = ("gpu_routes", "disk_routes", "disk_reads", "disk_bytes", "gpu_swaps")
+_COUNTERS = ("gpu_routes", "disk_routes", "disk_reads", "disk_bytes", "gpu_swaps", "gpu_bytes")
 
 
 class KernelsUnavailableError(Exception):
@@ -72,6 +72,9 @@ class Kernels:
     def assign_layer(self, layer: int, device: int, budget: int, profile: Sequence[float]) -> None:
         counts = (ctypes.c_float * len(profile))(*profile)
         self._handle.strata_assign_layer(layer, device, ctypes.c_uint64(budget), counts)
+
+    def warm_layer(self, layer: int, profile: Sequence[float]) -> None:
+        self._handle.strata_warm_layer(layer, (ctypes.c_float * len(profile))(*profile))
 
     def _problem(self, function: str, *arguments: object) -> str:
         call = getattr(self._handle, function)

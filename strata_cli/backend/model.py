@@ -55,6 +55,7 @@ class Model:
         if self.kernels:
             self.kernels.share_thread_pool(self._pool)
         self._load_what_fits(machine)
+        self.tiers.warm(progress)
         if self.kernels:
             self.kernels.take_attention()
         self.vocabulary = Vocabulary(self._handle)

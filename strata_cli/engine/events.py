@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from strata_cli.backend.expert_use import ExpertUse
+
 
 class FinishReason(StrEnum):
     STOP_STRING = "stop_string"
@@ -87,7 +89,8 @@ class Finish:
     output_seconds: float = 0  # from the first output token to the last
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    expert_hit_rate: float | None = None
+    experts: ExpertUse = ExpertUse()
+    expert_hit_rate: float | None = None  # while writing, or else while reading the prompt
     refused: bool = False  # it failed through a fault of the request's own, and would again
 
     @property

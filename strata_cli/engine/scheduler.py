@@ -213,14 +213,13 @@ class Scheduler:
         model.context.decode(chunks)
         if model.head:
             model.head.mirror(chunks)
-        routed, missed = model.tiers.after_step(sum(len(work.tokens) for work in works))
+        tokens = sum(len(work.tokens) for work in works)
+        experts = model.tiers.after_step(tokens)
         end = 0
         for work in works:
             end += len(work.tokens)
             sequence = work.running.sequence
-            if work.running.gap == 1 or not sequence.experts_routed:  # a prompt's figure stands until decoding has one
-                sequence.experts_routed += routed
-                sequence.experts_missed += missed
+            sequence.count_experts(experts, len(work.tokens) / tokens)
             try:
                 self._take_results(work, end)
             except RequestError as error:

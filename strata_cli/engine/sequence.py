@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from strata_cli.backend.context import Floats
+from strata_cli.backend.expert_use import ExpertUse
 from strata_cli.backend.model import Model
 from strata_cli.backend.sampler import Sampler
 from strata_cli.backend.sampling import with_defaults
@@ -30,7 +31,7 @@ class Sequence:
         self.events: list[Event] = []
         self.finished = False
         self.drafted = self.accepted = 0
-        self.experts_routed = self.experts_missed = 0
+        self._prompt_experts = self._output_experts = ExpertUse()
         self.scored = 0 if request.score_prompt else len(self.tokens)  # prompt tokens that need no score, or have it
 
         self._vocabulary = vocabulary = model.vocabulary
@@ -67,6 +68,12 @@ class Sequence:
             if self.request.score_prompt:
                 self.events.append(Score(self._vocabulary.piece(self.tokens[0]), None, in_prompt=True))
                 self.scored = 1
+
+    def count_experts(self, step: ExpertUse, share: float) -> None:
+        if self._first_token_at:
+            self._output_experts = self._output_experts.plus(step, share)
+        else:
+            self._prompt_experts = self._prompt_experts.plus(step, share)
 
     def _score(self, logits: Floats, token: int) -> Score:
         logprob, top = score_token(logits, token, self.request.logprobs or 0, self._vocabulary)
@@ -135,6 +142,7 @@ class Sequence:
         self._sampler.close()
         self.finished = True
         prompt_read_at = self._first_token_at or time.perf_counter()
+        hit_rate = self._output_experts.hit_rate
         record = Finish(
             reason=reason,
             detail=stop or detail,
@@ -147,6 +155,7 @@ class Sequence:
             refused=reason is FinishReason.FAILED,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,
-            expert_hit_rate=1 - min(1, self.experts_missed / self.experts_routed) if self.experts_routed else None,
+            experts=self._prompt_experts.plus(self._output_experts, 1),
+            expert_hit_rate=self._prompt_experts.hit_rate if hit_rate is None else hit_rate,
         )
         self.events += [*events, record]

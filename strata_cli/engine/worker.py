@@ -114,7 +114,6 @@ class Worker:
         scheduler = self._scheduler
         while True:
             if not (scheduler.running or scheduler.waiting):
-                self._model.tiers.when_idle()
                 self._obey(commands.get())
                 time.sleep(_GATHER_SECONDS)  # lets requests that were sent together start together
             while not commands.empty():
@@ -123,6 +122,8 @@ class Worker:
             self._send_events()
             if scheduler.running:
                 scheduler.step()
+                if not scheduler.running:  # before the reply ends, since a one-off command exits then
+                    self._model.tiers.save_profile()
                 self._send_events()
 
 

@@ -17,6 +17,16 @@ _TOKEN_KINDS = ("prompt", "cached", "output", "reasoning", "drafted", "accepted"
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
+def _describe_experts(finish: Finish) -> str:
+    if finish.expert_hit_rate is None:
+        return "n/a"
+    use = finish.experts
+    return (
+        f"{finish.expert_hit_rate:.0%} gpu={use.gpu:.0f} ram={use.ram:.0f} disk={use.disk:.0f}"
+        f" to_gpu={use.gpu_bytes / 1e6:.1f}MB from_disk={use.disk_bytes / 1e6:.1f}MB"
+    )
+
+
 class Ledger:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -38,6 +48,12 @@ class Ledger:
                 ("resident_bytes", "engine_resident_bytes", "Resident memory of the model's process"),
             )
         }
+        self._routes = Counter(
+            "strata_expert_routes", "Uses of experts, by where they were found", ["tier"], registry=registry
+        )
+        self._moved = Counter(
+            "strata_expert_moved_bytes", "Experts read from disk, or cached on a GPU", ["tier"], registry=registry
+        )
         self._hit_rate = Gauge("strata_expert_hit_rate", "Of the last reply", registry=registry)
         self._restarts = Gauge(
             "strata_engine_restarts", "Times that the model's process was restarted", registry=registry
@@ -53,6 +69,11 @@ class Ledger:
             self.totals[kind] += count
         self._seconds.labels("prompt").observe(finish.prompt_seconds)
         self._seconds.labels("output").observe(finish.output_seconds)
+        experts = finish.experts
+        for tier, routes in (("gpu", experts.gpu), ("ram", experts.ram), ("disk", experts.disk)):
+            self._routes.labels(tier).inc(routes)
+        for tier, size in (("gpu", experts.gpu_bytes), ("disk", experts.disk_bytes)):
+            self._moved.labels(tier).inc(size)
         if finish.expert_hit_rate is not None:
             self._hit_rate.set(finish.expert_hit_rate)
         speed = finish.tokens_per_second
@@ -65,7 +86,7 @@ class Ledger:
             finish.output_tokens,
             speed,
             finish.reason,
-            "n/a" if finish.expert_hit_rate is None else f"{finish.expert_hit_rate:.0%}",
+            _describe_experts(finish),
             f" ({finish.detail})" if finish.reason is FinishReason.FAILED and not finish.refused else "",
         )
 

@@ -7,12 +7,13 @@ import psutil
 import pytest
 
 from strata_cli.backend.plan import DISK, GIB, MIB, RAM, Part
+from strata_cli.backend.profile import model_name, write_profile
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.bench.calibration import Trial, choose
 from strata_cli.engine.events import FinishReason
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
-from tests.support.program import ROOT, fails, succeeds
+from tests.support.program import ROOT, fails, serving, succeeds
 from tests.support.rpc_device import free_port, rpc_device
 
 TEXT = (ROOT / "LICENSE").read_text()
@@ -56,7 +57,7 @@ def test_a_ram_budget_changes_no_output_and_holds(granite, forty_percent):
     assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
 
 
-def test_a_ram_budget_holds_beside_a_gpu(granite, forty_percent):
+def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):
     with rpc_device() as (endpoint, _):
         options = {
             "rpc": endpoint,
@@ -71,7 +72,8 @@ def test_a_ram_budget_holds_beside_a_gpu(granite, forty_percent):
             reply, plan, status = complete(model, PROMPT, max_tokens=16), model.engine.info.plan, model.engine.status()
     assert reply.scores == expected.scores and status.tiers["disk_reads"] > 0
     assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
-    assert 0 < reply.finish.expert_hit_rate < 1
+    assert 0 < reply.finish.expert_hit_rate < 1 and reply.finish.experts.gpu > 0
+    assert not model.engine.spec.profile.exists(), "llama.cpp's cache hides the busy experts"
 
 
 @pytest.mark.parametrize("options", [{"max_context": 4096}, {"max_context": 8192, "kv": "int8"}])
@@ -155,8 +157,36 @@ def test_stratas_gpu_cache_is_chosen_only_where_it_clearly_wins():
 
 
 def test_a_profile_must_fit_the_model(tiny, tmp_path):
-    (path := tmp_path / "profile.json").write_text(json.dumps({"format": 1, "counts": [[1] * 8] * 4}))
+    path, name = tmp_path / "profile.json", model_name(spec_of(tiny).shards.header)
+    write_profile(path, name, [[1] * 8] * 4)
     load(tiny, expert_profile=path).close()
-    path.write_text(json.dumps({"format": 1, "counts": [[1] * 7] * 4}))
-    with pytest.raises(StrataError, match="4 layers of 8 experts"):
-        load(tiny, expert_profile=path)
+    for owner, experts, problem in (
+        (name, 7, "4 layers of 8 experts"),
+        ("qwen35moe Other", 8, "is for qwen35moe Other"),
+    ):
+        write_profile(path, owner, [[1] * experts] * 4)
+        with pytest.raises(StrataError, match=problem):
+            load(tiny, expert_profile=path)
+
+
+def test_the_saved_profile_warms_ram_at_the_next_start(home, granite, forty_percent):
+    replies = []
+    for _ in range(2):
+        with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
+            replies.append(complete(model, "Rain", max_tokens=2))
+    cold, warm = (reply.finish.experts for reply in replies)
+    assert replies[0].scores == replies[1].scores
+    assert warm.ram + warm.disk == cold.ram + cold.disk and warm.disk < cold.disk / 2
+
+
+def test_routes_by_tier_and_bytes_read_reach_the_metrics_and_the_log(home, granite, forty_percent):
+    shape = spec_of(granite).shape
+    with serving(granite, "--ram-budget-gib", forty_percent / GIB, "--max-context", 512, "--spec", 0) as server:
+        server.ok("/v1/completions", prompt=[500], max_tokens=8, ignore_eos=True)
+        metrics = server.metrics()
+        line = next(line for line in server.log().splitlines() if "from_disk=" in line)
+    ram, disk = (metrics[f'strata_expert_routes_total{{tier="{tier}"}}'] for tier in ("ram", "disk"))
+    read = metrics['strata_expert_moved_bytes_total{tier="disk"}']
+    assert ram > 0 and ram + disk == 8 * len(shape.layers) * shape.experts_used
+    assert read == pytest.approx(disk * shape.expert_bytes / shape.experts / len(shape.layers), rel=0.05)
+    assert f"gpu=0 ram={ram:.0f} disk={disk:.0f} to_gpu=0.0MB from_disk={read / 1e6:.1f}MB" in line

@@ -160,7 +160,7 @@ def test_logs_and_metrics_count_requests_and_hold_no_text(server):
         all(field in line for field in ("read=", "reused=", "tok/s", "finish=max_tokens", "expert_hits="))
         and "Secret" not in server.log()
     )
-    assert 'strata_replies_total{api="completions",cause="max_tokens"}' in server.http.get("/metrics").text
+    assert 'strata_replies_total{api="completions",cause="max_tokens"}' in server.metrics()
 
 
 def mixed_request(server, number):

@@ -82,6 +82,10 @@ class Server:
     def engine_process(self):
         return psutil.Process(self.record.pid).children()[0]
 
+    def metrics(self):
+        lines = self.http.get("/metrics").text.splitlines()
+        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")}
+
     def log(self):
         return Path(self.record.log).read_text()
 

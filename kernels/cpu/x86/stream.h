@@ -9,8 +9,8 @@
 
 namespace strata::cpu::STRATA_ISA {
 
-constexpr int kMostStreamedTokens = 12;     // past this, a panel repays the cost of filling it
-constexpr size_t kPrefetchDistance = 2560;  // bytes: more than memory delivers to a core during its latency
+constexpr int kMostStreamedTokens = kVnni ? 10 : 12;  // past this, a panel repays the cost of filling it
+constexpr size_t kPrefetchDistance = 2560;            // bytes: more than memory delivers to a core during its latency
 
 // The address to prefetch for the weights at `offset`. Past `size`, that is in the weights that come next.
 STRATA_INLINE uintptr_t prefetch_target(const Product& product, size_t offset, size_t size) {
