@@ -37,7 +37,9 @@ add_library(strata_objects OBJECT
     ggml/registry.cpp
     tiers/catalog.cpp
     tiers/disk_tier.cpp
+    tiers/reader.cpp
     tiers/slot_table.cpp
+    tiers/system_queue.cpp
     tiers/tiered_job.cpp)
 find_package(Threads REQUIRED)
 target_include_directories(strata_objects PUBLIC ${PROJECT_SOURCE_DIR})

@@ -87,9 +87,10 @@ double run_batch(StoredModel& model, const tiers::Tiers& tiers, int layer, int t
 
 uint64_t take(tiers::Counter counter) { return tiers::counters[counter].exchange(0); }
 
-void check_disk_tier() {
+void check_disk_tier(bool use_system_queue) {
     StoredModel model(Type::Q8_0, Type::Q2_0);
-    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget()), nullptr};
+    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue),
+                       nullptr};
     for (int step = 0; step < 60; ++step) {
         const int tokens = step % 10 == 9 ? 50 : 1 + step % 4;
         check(run_batch(model, tiers, step % kLayers, tokens, 0, kExperts, step % 3) == 0,
@@ -182,7 +183,8 @@ void check_refusal(const StoredModel& model, std::atomic<bool>* fault, const std
 }  // namespace
 
 void test_tiers() {
-    check_disk_tier();
+    check_disk_tier(true);
+    check_disk_tier(false);
     check_warm_start();
     check_gpu_types();
     check_swaps_racing_compute();

@@ -41,7 +41,8 @@ void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least
 File::File(const std::string& path, [[maybe_unused]] bool cached) : path_(path), handle_(-1) {
 #ifdef O_DIRECT
     if (!cached) handle_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
-    drops_pages_ = !cached && handle_ < 0;  // some file systems refuse O_DIRECT
+    direct_ = handle_ >= 0;
+    drops_pages_ = !cached && !direct_;  // some file systems refuse O_DIRECT
 #endif
     if (handle_ < 0) handle_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);
     if (handle_ < 0) throw std::runtime_error("can't open " + path + ": " + std::strerror(errno));

@@ -12,8 +12,6 @@
 namespace strata::tiers {
 namespace {
 
-constexpr int kReaders = 6;  // enough to keep an NVMe drive's queue from running dry
-
 // A matrix is read with the whole pages around it.
 size_t padded_bytes(const Stack& stack) {
     return round_up(stack.bytes() + (stack.stride % kPage ? kPage : stack.offset % kPage), kPage);
@@ -21,7 +19,8 @@ size_t padded_bytes(const Stack& stack) {
 
 }  // namespace
 
-DiskTier::DiskTier(Catalog catalog, size_t budget) : catalog_(std::move(catalog)), files_(catalog_, false) {
+DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
+    : catalog_(std::move(catalog)), files_(catalog_, false), reader_(use_system_queue) {
     size_t total = 0, largest = 0;
     int most_experts = 0;
     for (const auto& [number, files] : catalog_) {
@@ -60,16 +59,6 @@ DiskTier::DiskTier(Catalog catalog, size_t budget) : catalog_(std::move(catalog)
     }
     overflow_ = next;
     places_.reset(new Place[most_experts]);
-    for (int reader = 0; reader < kReaders; ++reader) readers_.emplace_back([this] { serve_reads(); });
-}
-
-DiskTier::~DiskTier() {
-    {
-        const std::lock_guard lock(mutex_);
-        closing_ = true;
-    }
-    wanted_.notify_all();
-    for (std::thread& reader : readers_) reader.join();
 }
 
 // An empty slot, or else that of the lowest-ranked expert which this batch doesn't use. -1 if it uses them all.
@@ -96,7 +85,6 @@ void DiskTier::begin(int number, const std::vector<int>& routes, int tokens) {
         Place& place = places_[expert];
         int& slot = layer.slots[expert];
         place.hit = slot >= 0;
-        for (auto& ready : place.ready) ready.store(place.hit, std::memory_order_relaxed);
         if (!place.hit) {
             misses.push_back(expert);
             count(kDiskRoutes, routes[expert]);
@@ -116,9 +104,7 @@ void DiskTier::warm(int number, const std::vector<float>& profile) {
     std::sort(experts.begin(), experts.end());  // as they lie in the file
     for (int slot = 0; slot < int(experts.size()); ++slot) {
         layer.slots[layer.owners[slot] = experts[slot]] = slot;
-        Place& place = places_[experts[slot]];
-        place.memory = layer.memory + slot * layer.slot_bytes;
-        for (auto& ready : place.ready) ready.store(false, std::memory_order_relaxed);
+        places_[experts[slot]].memory = layer.memory + slot * layer.slot_bytes;
     }
     start_reads(layer, experts);
     for (const int expert : experts) {
@@ -127,55 +113,29 @@ void DiskTier::warm(int number, const std::vector<float>& profile) {
 }
 
 void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
+    std::vector<Read*> reads;
+    const auto add = [&](int expert, int role) {
+        const Stack& stack = layer.files->stacks[role];
+        Read& read = *reads.emplace_back(&places_[expert].reads[role]);
+        read.file = &files_.of(stack);
+        read.destination = places_[expert].memory + layer.offsets[role];
+        read.offset = stack.start(expert) / kPage * kPage;
+        read.least = stack.start(expert) % kPage + stack.bytes();
+        read.size = round_up(read.least, kPage);
+        count(kDiskBytes, read.size);
+    };
+    // In the order of use: every gate and up is needed before any down.
+    for (const int expert : experts) add(expert, kGate), add(expert, kUp);
+    for (const int expert : experts) add(expert, kDown);
     count(kDiskReads, experts.size());
-    {
-        // In the order of use: every gate and up is needed before any down.
-        const std::lock_guard lock(mutex_);
-        current_ = &layer;
-        for (const int expert : experts) reads_.insert(reads_.end(), {{expert, kGate}, {expert, kUp}});
-        for (const int expert : experts) reads_.push_back({expert, kDown});
-    }
-    if (!experts.empty()) wanted_.notify_all();
+    current_ = &layer;
+    reader_.start(reads);
 }
 
 const uint8_t* DiskTier::matrix(int expert, int role) {
     const Place& place = places_[expert];
-    if (!place.ready[role].load(std::memory_order_acquire)) {
-        std::unique_lock lock(mutex_);
-        arrived_.wait(lock, [&] { return place.ready[role].load(); });
-    }
+    reader_.wait(place.reads[role]);
     return place.memory + current_->offsets[role] + current_->files->stacks[role].start(expert) % kPage;
-}
-
-void DiskTier::serve_reads() {
-    std::unique_lock lock(mutex_);
-    while (true) {
-        wanted_.wait(lock, [this] { return closing_ || !reads_.empty(); });
-        if (closing_) return;
-        const Read read = reads_.front();
-        reads_.pop_front();
-        const Stack& stack = current_->files->stacks[read.role];
-        uint8_t* destination = places_[read.expert].memory + current_->offsets[read.role];
-        lock.unlock();
-        const uint64_t start = stack.start(read.expert);
-        const size_t least = start % kPage + stack.bytes();
-        std::string failure;
-        try {
-            files_.of(stack).read(destination, start - start % kPage, round_up(least, kPage), least);
-        } catch (const std::runtime_error& error) {
-            failure = error.what();
-        }
-        count(kDiskBytes, round_up(least, kPage));
-        lock.lock();
-        if (error_.empty()) error_ = failure;
-        places_[read.expert].ready[read.role].store(true, std::memory_order_release);
-        arrived_.notify_all();
-    }
-}
-
-std::string DiskTier::error() {
-    const std::lock_guard lock(mutex_);
-    return error_;
 }
 
 }  // namespace strata::tiers

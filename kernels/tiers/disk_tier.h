@@ -4,22 +4,16 @@
 // A batch can need more experts than its layer has slots. The rest go to an overflow area that all layers share.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
-
 #include "cpu/experts.h"
 #include "tiers/catalog.h"
 #include "tiers/ranking.h"
+#include "tiers/reader.h"
 
 namespace strata::tiers {
 
 class DiskTier final : public cpu::ExpertSource {
 public:
-    DiskTier(Catalog catalog, size_t budget);
-    ~DiskTier() override;
+    DiskTier(Catalog catalog, size_t budget, bool use_system_queue = true);
 
     bool holds(int layer) const { return layers_.count(layer); }
 
@@ -33,7 +27,7 @@ public:
     const uint8_t* matrix(int expert, int role) override;
 
     // Why a read failed, or empty. The results of that batch are wrong.
-    std::string error();
+    std::string error() { return reader_.error(); }
 
 private:
     struct Layer {
@@ -49,17 +43,11 @@ private:
     struct Place {
         uint8_t* memory = nullptr;
         bool hit = false;
-        std::atomic<bool> ready[kRoles] = {};
-    };
-
-    struct Read {
-        int expert;
-        int role;
+        Read reads[kRoles];
     };
 
     int take_slot(Layer& layer, const std::vector<int>& routes);
     void start_reads(Layer& layer, const std::vector<int>& experts);
-    void serve_reads();
 
     Catalog catalog_;
     Files files_;
@@ -68,13 +56,7 @@ private:
     std::map<int, Layer> layers_;
     Layer* current_ = nullptr;
     std::unique_ptr<Place[]> places_;
-
-    std::mutex mutex_;
-    std::condition_variable wanted_, arrived_;
-    std::deque<Read> reads_;
-    std::string error_;
-    bool closing_ = false;
-    std::vector<std::thread> readers_;
+    Reader reader_;  // last, so that it ends before the memory that it writes to
 };
 
 }  // namespace strata::tiers

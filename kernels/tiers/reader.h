@@ -1,0 +1,45 @@
+// Reads from files in the background.
+//
+// Every core is busy computing, so a thread that is woken to start a read may not run until the computing is over.
+// Where the system has a queue for reads, the first of a batch therefore go straight to it. Threads take the rest.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "tiers/system_queue.h"
+
+namespace strata::tiers {
+
+class Reader {
+public:
+    explicit Reader(bool use_system_queue);
+    ~Reader();
+
+    // Each must stay where it is, and be waited for before the next batch starts.
+    void start(const std::vector<Read*>& reads);
+
+    // From any thread.
+    void wait(const Read& read);
+
+    // Why a read failed, or empty.
+    std::string error();
+
+private:
+    void perform(Read& read);
+    void serve();
+
+    std::mutex queue_mutex_;
+    SystemQueue queue_;
+
+    std::mutex mutex_;
+    std::condition_variable wanted_, arrived_;
+    std::deque<Read*> waiting_;
+    std::string error_;
+    bool closing_ = false;
+    std::vector<std::thread> threads_;
+};
+
+}  // namespace strata::tiers
