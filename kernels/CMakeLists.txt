@@ -37,6 +37,7 @@ add_library(strata_objects OBJECT
     ggml/registry.cpp
     tiers/catalog.cpp
     tiers/disk_tier.cpp
+    tiers/forecast.cpp
     tiers/reader.cpp
     tiers/slot_table.cpp
     tiers/system_queue.cpp

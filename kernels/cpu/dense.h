@@ -18,6 +18,9 @@ public:
     DenseJob(const DenseProduct& product, int threads);
     void run(int thread) override;
 
+    // For a job that runs this one as a part of itself.
+    void wait() { multiplying_.wait(divide_up(dense_.weights.rows, task_rows_)); }
+
 private:
     DenseProduct dense_;
     int task_rows_;

@@ -172,6 +172,16 @@ int layer_of(const Tensor* weights) {
     return std::strncmp(weights->name, "blk.", 4) == 0 ? std::atoi(weights->name + 4) : -1;
 }
 
+void note_if_router(const Tensor* product) {
+    const Tensor *weights = product->src[0], *input = product->src[1];
+    if (!std::strstr(weights->name, ".ffn_gate_inp.weight")) return;
+    const Tensor* norm = input->op == Op::Mul ? input->src[1] : nullptr;
+    const bool is_norm = norm && norm->op == Op::None && norm->type == Type::F32 && norm->ne[0] == input->ne[0] &&
+                         norm->ne[1] == 1 && is_in_plain_memory(norm);
+    state().tiers.routers[layer_of(weights)] = {weights_of(weights),
+                                                is_norm ? static_cast<float*>(norm->data) : nullptr};
+}
+
 Fusion fuse_experts(const Graph& graph, int first, int threads) {
     Cursor cursor(graph, first);
     const auto unit = take_gated_unit(cursor);
@@ -223,6 +233,7 @@ Fusion fuse(const Graph& graph, int first, int threads) {
         return {std::make_unique<cpu::AttentionJob>(attention_of(node), cpu::vector_ops().attend, threads), first};
     }
     if (!is_native_product(node)) return {};
+    if (state().tiers.disk) note_if_router(node);
     const cpu::DenseProduct product{weights_of(node->src[0]), int(node->ne[1]), rows_of<const float>(node->src[1]),
                                     rows_of<float>(node)};
     return {std::make_unique<cpu::DenseJob>(product, threads), first};

@@ -96,23 +96,53 @@ void check_disk_tier(bool use_system_queue) {
         check(run_batch(model, tiers, step % kLayers, tokens, 0, kExperts, step % 3) == 0,
               "disk tier changes the result");
     }
-    check(take(tiers::kDiskReads) > kLayers * kExperts, "a budget this small must read experts more than once");
+    check(take(tiers::kDiskMisses) > kLayers * kExperts, "a budget this small must read experts more than once");
     for (int step = 0; step < 60; ++step) run_batch(model, tiers, 0, 1, 4, 2, true);
-    check(take(tiers::kDiskReads) <= 12, "two busy experts should come to stay in RAM");
+    check(take(tiers::kDiskMisses) <= 12, "two busy experts should come to stay in RAM");
     std::filesystem::resize_file(model.path, 64);
     run_batch(model, tiers, 1, 40, 0, kExperts, true);
     check(tiers.disk->error().find("cut short") != std::string::npos, "a failed read is reported");
+}
+
+// The routers are random, so most guesses are wrong.
+void check_reading_ahead(bool use_system_queue) {
+    StoredModel model(Type::Q8_0, Type::Q2_0);
+    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue),
+                       nullptr};
+    const RandomWeights router(Type::F32, cpu::best_instructions(), kExperts, model.stacks[0].view.columns);
+    const std::vector<float> norm(router.view.columns, 0);
+    tiers.routers = {{0, {router.view, norm.data()}}, {1, {router.view, norm.data()}}};
+    take(tiers::kForeseenMisses);
+    for (int step = 0; step < 400; ++step) {
+        check(run_batch(model, tiers, step % kLayers, 2, 0, kExperts, step % 3) == 0, "a guess changes the result");
+    }
+    check(take(tiers::kForeseenMisses) > 0, "some guesses are right by chance");
+}
+
+void check_forecast_depth() {
+    tiers::ForecastDepth hopeless, perfect;
+    int wrong_guesses = 0;
+    for (int batch = 0; batch < 1000; ++batch) {
+        wrong_guesses += hopeless.depth();
+        hopeless.note_batch(4, hopeless.depth(), 10);
+        perfect.note_batch(4, 0, 10);
+    }
+    check(wrong_guesses < 0.03 * 4000, "guesses that are always wrong add little to the reads");
+    check(perfect.depth() == 10, "guesses that are always right are all read");
+    for (int batch = 0; batch < 200; ++batch) perfect.note_batch(0, 0, 10);
+    check(perfect.depth() == 0, "there is no guessing while nothing misses");
 }
 
 void check_warm_start() {
     StoredModel model(Type::Q8_0, Type::Q2_0);
     const tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget()),
                              tiers::open_gpu_tier(model.catalog, model.gpu_settings(0.3, 0))};
-    take(tiers::kDiskReads);
+    take(tiers::kDiskBytes), take(tiers::kDiskMisses);
+    tiers.warm(1, {0, 0, 0, 5, 0, 9, 0, 0, 7, 0, 0, 0});
+    check(take(tiers::kDiskBytes) == 0, "experts that are unused, or on the GPU, are not read at start");
     tiers.warm(0, {0, 0, 0, 5, 0, 9, 0, 0, 7, 1, 2, 0});
-    check(take(tiers::kDiskReads) == 2, "only the used experts that the GPU lacks are read at start");
     check(run_batch(model, tiers, 0, 8, 9, 2, true) == 0, "a warm start changes the result");
-    check(take(tiers::kDiskReads) == 0, "the experts read at start are hits");
+    check(take(tiers::kDiskMisses) == 0, "the experts read at start are hits");
 }
 
 void check_gpu_types() {
@@ -183,8 +213,12 @@ void check_refusal(const StoredModel& model, std::atomic<bool>* fault, const std
 }  // namespace
 
 void test_tiers() {
-    check_disk_tier(true);
-    check_disk_tier(false);
+    for (const bool use_system_queue : {true, false}) {
+        check_reading_ahead(use_system_queue);
+        take(tiers::kDiskMisses);
+        check_disk_tier(use_system_queue);
+    }
+    check_forecast_depth();
     check_warm_start();
     check_gpu_types();
     check_swaps_racing_compute();

@@ -13,6 +13,9 @@ namespace strata::tiers {
 
 constexpr size_t kPage = 4096;
 
+// Larger batches use nearly every expert. They go to the GPU whole, or wait on the disk in any case.
+constexpr int kMostDividedTokens = 32;
+
 constexpr size_t round_up(size_t size, size_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 
 // Safe to read from several threads. Its methods throw std::runtime_error.

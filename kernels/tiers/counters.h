@@ -7,7 +7,7 @@
 namespace strata::tiers {
 
 // The order is part of the C interface.
-enum Counter { kGpuRoutes, kDiskRoutes, kDiskReads, kDiskBytes, kGpuSwaps, kGpuBytes, kCounters };
+enum Counter { kGpuRoutes, kDiskRoutes, kDiskMisses, kForeseenMisses, kDiskBytes, kGpuSwaps, kGpuBytes, kCounters };
 
 inline std::atomic<uint64_t> counters[kCounters];
 

@@ -22,16 +22,21 @@ size_t padded_bytes(const Stack& stack) {
 DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
     : catalog_(std::move(catalog)), files_(catalog_, false), reader_(use_system_queue) {
     size_t total = 0, largest = 0;
-    int most_experts = 0;
     for (const auto& [number, files] : catalog_) {
-        Layer layer{&files, Ranking(files.experts), {}, 0, nullptr, {}, std::vector<int>(files.experts, -1)};
+        Layer layer{&files,
+                    Ranking(files.experts),
+                    {},
+                    0,
+                    nullptr,
+                    {},
+                    std::vector<int>(files.experts, -1),
+                    std::vector<Place>(files.experts)};
         for (int role = 0; role < kRoles; ++role) {
             layer.offsets[role] = layer.slot_bytes;
             layer.slot_bytes += padded_bytes(files.stacks[role]);
         }
         total += layer.slot_bytes * files.experts;
         largest = std::max(largest, layer.slot_bytes * files.experts);
-        most_experts = std::max(most_experts, files.experts);
         layers_.emplace(number, std::move(layer));
     }
     if (budget < largest) throw std::runtime_error("the RAM budget is less than one layer's experts");
@@ -58,42 +63,32 @@ DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
         next += layer.owners.size() * layer.slot_bytes;
     }
     overflow_ = next;
-    places_.reset(new Place[most_experts]);
 }
 
-// An empty slot, or else that of the lowest-ranked expert which this batch doesn't use. -1 if it uses them all.
-int DiskTier::take_slot(Layer& layer, const std::vector<int>& routes) {
+// An empty slot, or else that of the lowest-ranked expert which is not in use. False if all are.
+bool DiskTier::give_slot(Layer& layer, int expert, const std::vector<int>& in_use) {
     int best = -1;
     for (int slot = 0; slot < int(layer.owners.size()); ++slot) {
         const int owner = layer.owners[slot];
-        if (owner < 0) return slot;
-        if (!routes[owner] && (best < 0 || layer.ranking.score(owner) < layer.ranking.score(layer.owners[best])))
+        if (owner < 0) {
+            best = slot;
+            break;
+        }
+        if (!in_use[owner] && (best < 0 || layer.ranking.score(owner) < layer.ranking.score(layer.owners[best])))
             best = slot;
     }
-    if (best >= 0) layer.slots[layer.owners[best]] = -1;
-    return best;
+    if (best < 0) return false;
+    if (const int owner = std::exchange(layer.owners[best], expert); owner >= 0) {
+        wait_for(layer.places[owner]);  // a wrong guess may still be on its way
+        layer.slots[owner] = -1;
+    }
+    layer.slots[expert] = best;
+    layer.places[expert].memory = layer.memory + best * layer.slot_bytes;
+    return true;
 }
 
-void DiskTier::begin(int number, const std::vector<int>& routes, int tokens) {
-    Layer& layer = layers_.at(number);
-    layer.ranking.age(tokens);
-    std::vector<int> misses;
-    uint8_t* overflow = overflow_;
-    for (int expert = 0; expert < layer.files->experts; ++expert) {
-        if (!routes[expert]) continue;
-        layer.ranking.use(expert, float(routes[expert]), tokens);
-        Place& place = places_[expert];
-        int& slot = layer.slots[expert];
-        place.hit = slot >= 0;
-        if (!place.hit) {
-            misses.push_back(expert);
-            count(kDiskRoutes, routes[expert]);
-            if (slot = take_slot(layer, routes); slot >= 0) layer.owners[slot] = expert;
-        }
-        place.memory =
-            slot >= 0 ? layer.memory + slot * layer.slot_bytes : std::exchange(overflow, overflow + layer.slot_bytes);
-    }
-    start_reads(layer, misses);
+void DiskTier::wait_for(const Place& place) {
+    for (const Read& read : place.reads) reader_.wait(read);
 }
 
 void DiskTier::warm(int number, const std::vector<float>& profile) {
@@ -102,23 +97,60 @@ void DiskTier::warm(int number, const std::vector<float>& profile) {
     const size_t used = std::count_if(profile.begin(), profile.end(), [](float count) { return count > 0; });
     experts.resize(std::min(used, layer.owners.size()));
     std::sort(experts.begin(), experts.end());  // as they lie in the file
-    for (int slot = 0; slot < int(experts.size()); ++slot) {
-        layer.slots[layer.owners[slot] = experts[slot]] = slot;
-        places_[experts[slot]].memory = layer.memory + slot * layer.slot_bytes;
-    }
+    const std::vector<int> all(profile.size(), 1);
+    for (const int expert : experts) give_slot(layer, expert, all);
     start_reads(layer, experts);
-    for (const int expert : experts) {
-        for (int role = 0; role < kRoles; ++role) matrix(expert, role);
+    for (const int expert : experts) wait_for(layer.places[expert]);
+}
+
+void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int slots) {
+    Layer& layer = *(current_ = &layers_.at(number));
+    layer.ranking.age(tokens);
+    std::vector<int> unread;
+    int misses = 0, wrong_guesses = 0;
+    for (int expert = 0; expert < layer.files->experts; ++expert) {
+        Place& place = layer.places[expert];
+        const bool guessed = std::exchange(place.guessed, false);
+        wrong_guesses += guessed && !routes[expert];
+        if (!routes[expert]) continue;
+        layer.ranking.use(expert, float(routes[expert]), tokens);
+        place.hit = layer.slots[expert] >= 0 && !guessed;
+        if (place.hit) continue;
+        ++misses;
+        count(kDiskRoutes, routes[expert]);
+        if (!guessed) unread.push_back(expert);
     }
+    uint8_t* overflow = overflow_;
+    for (const int expert : unread) {
+        if (!give_slot(layer, expert, routes))
+            layer.places[expert].memory = std::exchange(overflow, overflow + layer.slot_bytes);
+    }
+    start_reads(layer, unread);
+    count(kDiskMisses, misses);
+    count(kForeseenMisses, misses - unread.size());
+    if (tokens <= kMostDividedTokens) forecast_depth_.note_batch(misses, wrong_guesses, slots);
+}
+
+void DiskTier::read_ahead(int number, const std::vector<int>& guesses) {
+    Layer& layer = layers_.at(number);
+    std::vector<int> experts;
+    for (int expert = 0; expert < layer.files->experts; ++expert) {
+        if (guesses[expert] != kRead || layer.slots[expert] >= 0 || !give_slot(layer, expert, guesses)) continue;
+        layer.places[expert].guessed = true;
+        experts.push_back(expert);
+    }
+    if (experts.empty()) return;
+    for (const Place& place : current_->places) wait_for(place);  // they would otherwise share the disk's time
+    start_reads(layer, experts);
 }
 
 void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
     std::vector<Read*> reads;
     const auto add = [&](int expert, int role) {
         const Stack& stack = layer.files->stacks[role];
-        Read& read = *reads.emplace_back(&places_[expert].reads[role]);
+        Read& read = *reads.emplace_back(&layer.places[expert].reads[role]);
         read.file = &files_.of(stack);
-        read.destination = places_[expert].memory + layer.offsets[role];
+        read.destination = layer.places[expert].memory + layer.offsets[role];
         read.offset = stack.start(expert) / kPage * kPage;
         read.least = stack.start(expert) % kPage + stack.bytes();
         read.size = round_up(read.least, kPage);
@@ -127,13 +159,11 @@ void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
     // In the order of use: every gate and up is needed before any down.
     for (const int expert : experts) add(expert, kGate), add(expert, kUp);
     for (const int expert : experts) add(expert, kDown);
-    count(kDiskReads, experts.size());
-    current_ = &layer;
     reader_.start(reads);
 }
 
 const uint8_t* DiskTier::matrix(int expert, int role) {
-    const Place& place = places_[expert];
+    const Place& place = current_->places[expert];
     reader_.wait(place.reads[role]);
     return place.memory + current_->offsets[role] + current_->files->stacks[role].start(expert) % kPage;
 }

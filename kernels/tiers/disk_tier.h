@@ -6,6 +6,7 @@
 
 #include "cpu/experts.h"
 #include "tiers/catalog.h"
+#include "tiers/forecast.h"
 #include "tiers/ranking.h"
 #include "tiers/reader.h"
 
@@ -21,8 +22,12 @@ public:
     void warm(int layer, const std::vector<float>& profile);
 
     // Gives a place to each expert that has routes, and starts reading the misses. Ends the previous batch.
-    void begin(int layer, const std::vector<int>& routes, int tokens);
-    bool was_hit(int expert) const { return places_[expert].hit; }
+    void begin(int layer, const std::vector<int>& routes, int tokens, int slots);
+    bool was_hit(int expert) const { return current_->places[expert].hit; }
+
+    // Once this batch's misses have arrived, starts reading the experts that the next layer is guessed to need.
+    void read_ahead(int next_layer, const std::vector<int>& guesses);
+    int forecast_depth() const { return forecast_depth_.depth(); }
 
     const uint8_t* matrix(int expert, int role) override;
 
@@ -30,23 +35,26 @@ public:
     std::string error() { return reader_.error(); }
 
 private:
+    struct Place {
+        uint8_t* memory = nullptr;
+        bool hit = false;
+        bool guessed = false;  // read ahead of the coming batch
+        Read reads[kRoles];
+    };
+
     struct Layer {
         const LayerFiles* files;
         Ranking ranking;
         size_t offsets[kRoles];  // in a slot
         size_t slot_bytes;
         uint8_t* memory;
-        std::vector<int> owners;  // by slot: an expert, or -1
-        std::vector<int> slots;   // by expert: a slot, or -1
+        std::vector<int> owners;    // by slot: an expert, or -1
+        std::vector<int> slots;     // by expert: a slot, or -1
+        std::vector<Place> places;  // by expert
     };
 
-    struct Place {
-        uint8_t* memory = nullptr;
-        bool hit = false;
-        Read reads[kRoles];
-    };
-
-    int take_slot(Layer& layer, const std::vector<int>& routes);
+    bool give_slot(Layer& layer, int expert, const std::vector<int>& in_use);
+    void wait_for(const Place& place);
     void start_reads(Layer& layer, const std::vector<int>& experts);
 
     Catalog catalog_;
@@ -55,7 +63,7 @@ private:
     uint8_t* overflow_ = nullptr;
     std::map<int, Layer> layers_;
     Layer* current_ = nullptr;
-    std::unique_ptr<Place[]> places_;
+    ForecastDepth forecast_depth_;
     Reader reader_;  // last, so that it ends before the memory that it writes to
 };
 

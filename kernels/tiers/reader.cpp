@@ -24,9 +24,10 @@ Reader::~Reader() {
 }
 
 void Reader::start(const std::vector<Read*>& reads) {
+    const std::lock_guard no_polling(queue_mutex_);
     const size_t queued = queue_.submit(reads);
     for (size_t index = 0; index < reads.size(); ++index) {
-        reads[index]->state.store(index < queued ? Read::kInSystemQueue : Read::kForThread, std::memory_order_relaxed);
+        reads[index]->state.store(index < queued ? Read::kInSystemQueue : Read::kForThread);
     }
     if (queued == reads.size()) return;
     {

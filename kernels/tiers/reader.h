@@ -1,4 +1,4 @@
-// Reads from files in the background.
+// Reads from files in the background. Safe to use from several threads.
 //
 // Every core is busy computing, so a thread that is woken to start a read may not run until the computing is over.
 // Where the system has a queue for reads, the first of a batch therefore go straight to it. Threads take the rest.
@@ -18,10 +18,9 @@ public:
     explicit Reader(bool use_system_queue);
     ~Reader();
 
-    // Each must stay where it is, and be waited for before the next batch starts.
+    // Each must stay where it is, and be waited for before it is started again.
     void start(const std::vector<Read*>& reads);
 
-    // From any thread.
     void wait(const Read& read);
 
     // Why a read failed, or empty.

@@ -30,6 +30,15 @@ TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tier
         }
         wave_workspaces_[wave] = shared_.add(waves_[wave].emplace(part, threads).workspace_bytes(threads));
     }
+    if (!divided_ || !disk_ || !disk_->forecast_depth() || !disk_->holds(layer + 1)) return;
+    const auto own = tiers.routers.find(layer), next = tiers.routers.find(layer + 1);
+    const auto fits = [&](auto router) {
+        return router != tiers.routers.end() && router->second.weights.rows == block.experts &&
+               router->second.weights.columns == block.gate.columns;
+    };
+    if (!fits(own) || !fits(next)) return;
+    forecast_.emplace(own->second, next->second, block.tokens, threads);
+    forecast_workspace_ = shared_.add(forecast_->job().workspace_bytes(threads));
 }
 
 void TieredJob::divide() {
@@ -43,7 +52,11 @@ void TieredJob::divide() {
         if (divided_ && block_.counts) block_.counts[id].fetch_add(1, std::memory_order_relaxed);
     }
     if (gpu_ && divided_) gpu_->begin(layer_, block_, routes_);
-    if (disk_) disk_->begin(layer_, routes_, block_.tokens);
+    if (disk_) disk_->begin(layer_, routes_, block_.tokens, block_.slots);
+    if (forecast_) {
+        forecast_->take_inputs(block_.inputs);
+        forecast_->job().attach(shared(forecast_workspace_));
+    }
     for (int wave = 0; wave < kWaves && waves_[wave]; ++wave) {
         waves_[wave]->attach(shared(wave_workspaces_[wave]));
         if (!divided_) return;
@@ -80,8 +93,12 @@ void TieredJob::combine(int token) {
 
 void TieredJob::run(int thread) {
     dividing_.run_and_wait(1, [this](int) { divide(); });
+    if (forecast_) forecast_->job().run(thread);
     waves_[kAtHand]->run(thread);
     if (!divided_) return;
+    reading_ahead_.run(bool(forecast_), [this](int) {
+        disk_->read_ahead(layer_ + 1, forecast_->guesses(disk_->forecast_depth(), block_.slots));
+    });
     waves_[kArriving]->run(thread);
     collecting_.run_and_wait(1, [this](int) {
         const size_t row_bytes = block_.down.rows * sizeof(float);

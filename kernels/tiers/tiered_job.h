@@ -12,12 +12,10 @@
 
 namespace strata::tiers {
 
-// Larger batches use nearly every expert. They go to the GPU whole, or wait on the disk in any case.
-constexpr int kMostDividedTokens = 32;
-
 struct Tiers {
     std::unique_ptr<DiskTier> disk;
     std::unique_ptr<GpuTier> gpu;
+    std::map<int, Router> routers = {};  // by layer: those that have been seen to run on the CPU
 
     // Fills RAM from a count for each of a layer's experts. Those on the GPU need no place there.
     void warm(int layer, std::vector<float> profile) const {
@@ -49,7 +47,9 @@ private:
     std::vector<int> routes_;
     size_t results_, wave_workspaces_[kWaves];
     std::optional<cpu::ExpertJob> waves_[kWaves];
-    cpu::Phase dividing_, collecting_, combining_;
+    std::optional<Forecast> forecast_;
+    size_t forecast_workspace_ = 0;
+    cpu::Phase dividing_, reading_ahead_, collecting_, combining_;
 };
 
 }  // namespace strata::tiers

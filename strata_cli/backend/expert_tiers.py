@@ -20,7 +20,7 @@ from strata_cli.backend.spec import ModelSpec
 from strata_cli.base.errors import EngineError, StrataError
 
 _ROLES = {"gate": (0,), "up": (1,), "gate_up": (0, 1), "down": (2,)}
-_PROFILE_SECONDS = 60
+_PROFILE_SECONDS = 5
 
 
 def _mapped_ranges(spec: ModelSpec, *, experts_only: bool) -> list[tuple[int, int]]:

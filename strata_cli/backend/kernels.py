@@ -12,7 +12,7 @@ import strata_cli.backend
 from strata_cli.backend.library import Library, take_error
 from strata_cli.packs.header import TYPES, TensorInfo
 
-_COUNTERS = ("gpu_routes", "disk_routes", "disk_reads", "disk_bytes", "gpu_swaps", "gpu_bytes")
+_COUNTERS = ("gpu_routes", "disk_routes", "disk_misses", "foreseen_misses", "disk_bytes", "gpu_swaps", "gpu_bytes")
 
 
 class KernelsUnavailableError(Exception):

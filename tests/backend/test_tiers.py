@@ -52,9 +52,19 @@ def test_a_ram_budget_changes_no_output_and_holds(granite, forty_percent):
     with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
         reply, plan, status = complete(model, PROMPT * 8, max_tokens=12), model.engine.info.plan, model.engine.status()
     assert reply.scores == expected.scores
-    assert plan.size(Part.EXPERTS, DISK) > 0 and status.tiers["disk_reads"] > 0
+    assert plan.size(Part.EXPERTS, DISK) > 0 and status.tiers["disk_misses"] > 0
     assert 0 < reply.finish.expert_hit_rate < 1 == expected.finish.expert_hit_rate
     assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
+
+
+def test_reading_ahead_foresees_misses_and_wastes_under_a_twentieth(home, granite, forty_percent):
+    shape = spec_of(granite).shape
+    with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
+        complete(model, PROMPT, max_tokens=64, ignore_eos=True)
+        counters = model.engine.status().tiers
+    missed = counters["disk_misses"] * shape.expert_bytes / shape.experts / len(shape.layers)
+    assert counters["foreseen_misses"] > counters["disk_misses"] / 4
+    assert missed <= counters["disk_bytes"] < 1.05 * missed
 
 
 def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):
@@ -70,7 +80,7 @@ def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):
             expected = complete(model, PROMPT, max_tokens=16)
         with load(granite, ram_budget_gib=forty_percent / GIB, **options) as model:
             reply, plan, status = complete(model, PROMPT, max_tokens=16), model.engine.info.plan, model.engine.status()
-    assert reply.scores == expected.scores and status.tiers["disk_reads"] > 0
+    assert reply.scores == expected.scores and status.tiers["disk_misses"] > 0
     assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
     assert 0 < reply.finish.expert_hit_rate < 1 and reply.finish.experts.gpu > 0
     assert not model.engine.spec.profile.exists(), "llama.cpp's cache hides the busy experts"
