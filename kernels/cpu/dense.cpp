@@ -4,6 +4,7 @@ namespace strata::cpu {
 
 DenseJob::DenseJob(const DenseProduct& product, int threads)
     : dense_(product),
+      threads_(threads),
       task_rows_(rows_per_task(product.weights.rows, threads, kRowMultiple, product.tokens > 16 ? 32 : 512)),
       input_bytes_(product.weights.kernel->input_bytes(product.weights.columns)),
       inputs_(shared_.add(product.tokens * input_bytes_)),
@@ -25,6 +26,8 @@ void DenseJob::run(int thread) {
         product.tokens = dense_.tokens;
         product.outputs = dense_.outputs.at(0) + row;
         product.output_stride = dense_.outputs.stride / sizeof(float);
+        // Threads mostly take tasks in turn.
+        if (const int next = row + threads_ * task_rows_; next < weights.rows) product.upcoming = weights.at(0, next);
         weights.kernel->multiply(*weights.kernel, product);
     });
 }

@@ -23,7 +23,7 @@ public:
 
 private:
     DenseProduct dense_;
-    int task_rows_;
+    int threads_, task_rows_;
     size_t input_bytes_, inputs_, pointers_, scratch_;
     Phase quantizing_, multiplying_;
 };

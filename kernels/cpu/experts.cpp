@@ -13,6 +13,7 @@ constexpr int kMostTaskRows = 256;
 
 ExpertJob::ExpertJob(const ExpertBlock& block, int threads)
     : block_(block),
+      threads_(threads),
       routes_at_most_(block.tokens * block.slots),
       hidden_step_(block.down.kernel->granule),
       output_step_(rows_per_task(block.down.rows, threads, kRowMultiple, block.tokens > 16 ? 64 : kMostTaskRows)),
@@ -36,7 +37,12 @@ void ExpertJob::run(int thread) {
     preparing_.run_and_wait(block_.tokens + 1, [&](int task) { task ? quantize_input(task - 1) : group_routes(); });
     const int steps = divide_up(block_.gate.rows, hidden_step_);
     expanding_.run_and_wait(group_count_ * steps, [&](int task) {
-        compute_hidden(thread, shared<Group>(groups_)[task / steps], task % steps * hidden_step_);
+        const Group* groups = shared<Group>(groups_);
+        const int next = task + threads_;  // threads mostly take tasks in turn
+        const uint8_t* upcoming = next < group_count_ * steps
+                                      ? block_.gate.at(groups[next / steps].expert, next % steps * hidden_step_)
+                                      : nullptr;
+        compute_hidden(thread, groups[task / steps], task % steps * hidden_step_, upcoming);
     });
     // A task owns a band of output rows for all tokens. So no two threads add to one value, and sums are taken in
     // the same order however many threads there are.
@@ -104,11 +110,11 @@ void ExpertJob::project(int thread, int role, const Group& group, int row, int r
     }
 }
 
-void ExpertJob::compute_hidden(int thread, const Group& group, int column) {
+void ExpertJob::compute_hidden(int thread, const Group& group, int column, const uint8_t* upcoming) {
     const int width = std::min(hidden_step_, block_.gate.rows - column);
     float *gates = own<float>(thread, results_), *ups = gates + group.count * width;
     project(thread, kGate, group, column, width, gates, block_.up.at(group.expert, column));
-    project(thread, kUp, group, column, width, ups, nullptr);
+    project(thread, kUp, group, column, width, ups, upcoming);
     block_.vectors->gate(gates, ups, group.count * width, block_.gating);
     const Kernel& down = *block_.down.kernel;
     for (int index = 0; index < group.count; ++index) {

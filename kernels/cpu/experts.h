@@ -60,13 +60,13 @@ private:
 
     void group_routes();
     void quantize_input(int token);
-    void compute_hidden(int thread, const Group& group, int column);
+    void compute_hidden(int thread, const Group& group, int column, const uint8_t* upcoming);
     void compute_output(int thread, int row);
     void clear_outputs(int row, int rows);
     void project(int thread, int role, const Group& group, int row, int rows, float* results, const uint8_t* upcoming);
 
     ExpertBlock block_;
-    int routes_at_most_, hidden_step_, output_step_, group_count_ = 0, route_count_ = 0;
+    int threads_, routes_at_most_, hidden_step_, output_step_, group_count_ = 0, route_count_ = 0;
     bool shares_input_;
     size_t gate_input_bytes_, up_input_bytes_, hidden_bytes_;
     size_t gate_inputs_, up_inputs_, hidden_, gate_pointers_, up_pointers_, hidden_pointers_;
