@@ -14,7 +14,7 @@ import numpy as np
 from strata_cli.backend.expert_use import ExpertUse
 from strata_cli.backend.kernels import Kernels
 from strata_cli.backend.plan import DISK, RAM, Part, Plan
-from strata_cli.backend.profile import model_name, read_profile, write_profile
+from strata_cli.backend.profile import NewerProfileError, model_name, read_profile, write_profile
 from strata_cli.backend.shape import EXPERT_TENSOR
 from strata_cli.backend.spec import ModelSpec
 from strata_cli.base.errors import EngineError, StrataError
@@ -55,6 +55,7 @@ class ExpertTiers:
         self._spec, self._plan, self._kernels, self._notice = spec, plan, kernels, notice
         self._shape = (len(spec.shape.layers), spec.shape.experts)
         self._model_name = model_name(spec.shards.header)
+        self._owns_profile = not spec.options.expert_profile
         self._earlier = self._read_profile()
         self._saved_at = -_PROFILE_SECONDS - 1.0
         self._routes_per_token = spec.shape.experts_used * sum(bool(layer.expert_bytes) for layer in spec.shape.layers)
@@ -75,9 +76,10 @@ class ExpertTiers:
     def _read_profile(self) -> list[list[int]]:
         try:
             return read_profile(self._spec.profile, self._model_name, *self._shape)
-        except StrataError:
-            if self._spec.options.expert_profile:
+        except StrataError as error:
+            if not self._owns_profile:
                 raise
+            self._owns_profile = not isinstance(error, NewerProfileError)
             return np.zeros(self._shape, int).tolist()
 
     def _describe_experts(self, kernels: Kernels) -> None:
@@ -167,7 +169,7 @@ class ExpertTiers:
     def save_profile(self) -> None:
         """Keeps the pack's profile up to date. Old counts fade, since busy experts differ from task to task."""
         # llama.cpp's cache leaves only the cold experts for Strata to count.
-        if not self._tiered or self.gpu_engine == "llama" or self._spec.options.expert_profile:
+        if not self._tiered or self.gpu_engine == "llama" or not self._owns_profile:
             return
         if time.monotonic() - self._saved_at > _PROFILE_SECONDS:
             self._saved_at = time.monotonic()

@@ -11,6 +11,10 @@ FORMAT = 1
 _MAX_BYTES = 16 * 2**20
 
 
+class NewerProfileError(StrataError):
+    """It can't be read here, and must not be overwritten."""
+
+
 def model_name(header: Header) -> str:
     """The same for every quantization of a model, since they route alike."""
     return f"{header.architecture} {header.metadata.get('general.name', '')}".strip()
@@ -22,7 +26,9 @@ def read_profile(path: Path, model: str, layers: int, experts: int) -> list[list
     try:
         stored = json.loads(text)
         if stored["format"] != FORMAT:
-            raise StrataError(f"{path} is in format {stored['format']}, from a newer Strata. Update Strata to use it.")
+            raise NewerProfileError(
+                f"{path} is in format {stored['format']}, from a newer Strata. Update Strata to use it."
+            )
         owner, counts = str(stored["model"]), [[int(count) for count in layer] for layer in stored["counts"]]
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise StrataError(f"{path} is not an expert profile.\n{advice}") from None

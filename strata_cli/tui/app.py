@@ -222,6 +222,7 @@ class ChatApp(App[None]):
         view = self.history.last_reply()
         assert view
         view.live = self.status.replying = True
+        self.history.redraw(view)
         meter, pace = Meter(self.status), Pace()
         while view.live:
             await asyncio.wait([fetching], timeout=pace.next_frame())

@@ -189,6 +189,15 @@ def test_the_saved_profile_warms_ram_at_the_next_start(home, granite, forty_perc
     assert warm.ram + warm.disk == cold.ram + cold.disk and warm.disk < cold.disk / 2
 
 
+@pytest.mark.parametrize(("stored", "kept"), [('{"format": 2}', True), ("{damaged", False)])
+def test_a_newer_profile_is_left_alone_and_a_damaged_one_replaced(home, tiny, stored, kept):
+    spec = spec_of(tiny)
+    spec.profile.write_text(stored)
+    with load(tiny, ram_budget_gib=0.9 * spec.shape.expert_bytes / GIB) as model:
+        assert complete(model, "abc", max_tokens=3).text == "def"
+    assert (spec.profile.read_text() == stored) == kept
+
+
 def test_routes_by_tier_and_bytes_read_reach_the_metrics_and_the_log(home, granite, forty_percent):
     shape = spec_of(granite).shape
     with serving(granite, "--ram-budget-gib", forty_percent / GIB, "--max-context", 512, "--spec", 0) as server:

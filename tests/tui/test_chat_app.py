@@ -296,6 +296,7 @@ async def test_a_long_prompt_shows_progress(chatting):
     async with chatting("Done") as (user, engine):
         engine.pause_after = 0
         await user.send("Go!", wait=False)
+        assert "Interrupted" not in user.screen
         await user.sees("Reading the prompt ━━━━━━━━━")
 
 
