@@ -43,7 +43,7 @@ struct Launch {
 constexpr int bands_of(int rows) { return (rows + kBandRows - 1) / kBandRows; }
 
 inline bool has_kernel(ggml::Type type) {
-#define STRATA_IS(name, function) type == ggml::Type::name ||
+#define STRATA_IS(name, ...) type == ggml::Type::name ||
     return STRATA_GPU_TYPES(STRATA_IS) false;
 #undef STRATA_IS
 }
@@ -64,8 +64,8 @@ __device__ float partial_dot(const Launch& launch, const Matrix& matrix, const u
         return total;
     };
     switch (matrix.type) {
-#define STRATA_CASE(name, function) \
-    case ggml::Type::name:          \
+#define STRATA_CASE(name, function, ...) \
+    case ggml::Type::name:               \
         return sum_with([&](int n) { return function(weights, n, *launch.books); });
         STRATA_GPU_TYPES(STRATA_CASE)
 #undef STRATA_CASE

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#define STRATA_ANYWHERE __host__ __device__ __forceinline__
+
 namespace strata::cuda {
 
 // One phase of a block: every thread runs `work`, and all have finished when it returns.
@@ -22,8 +24,22 @@ void launch(void (*kernel)(Argument), int blocks, cudaStream_t stream, Argument 
 }
 
 // Every block of ggml's starts on an even address.
-__device__ __forceinline__ uint32_t word_at(const uint8_t* bytes) { return *reinterpret_cast<const uint16_t*>(bytes); }
+STRATA_ANYWHERE uint32_t word_at(const uint8_t* bytes) { return *reinterpret_cast<const uint16_t*>(bytes); }
 
-__device__ __forceinline__ float half_value(uint32_t bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
+STRATA_ANYWHERE float half_value(uint32_t bits) {
+    __half_raw raw;
+    raw.x = uint16_t(bits);
+    return __half2float(__half(raw));
+}
+
+STRATA_ANYWHERE int count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+    return __popc(bits);
+#else
+    int count = 0;
+    for (; bits; bits &= bits - 1) ++count;
+    return count;
+#endif
+}
 
 }  // namespace strata::cuda

@@ -110,3 +110,23 @@ print(loaded.open_gpu_tier(1))
     assert "CUDA failed to select the GPU" in call(
         sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     )
+
+
+def test_the_gpu_check_passes_on_the_host(tmp_path):
+    from strata_cli.backend.library import llama
+
+    includes = (f"-I{KERNELS}/tests/cuda_shim", f"-I{KERNELS}")
+    sources = (KERNELS / name for name in ("cuda/check.cu", "tiers/slot_table.cpp", "ggml/host.cpp"))
+    options = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-pthread", "-x", "c++")
+    call("c++", *options, *includes, *sources, "-ldl", "-o", tmp_path / "check")
+    output = call(tmp_path / "check", 2, env=os.environ | {"LD_PRELOAD": str(llama._base_path / "libggml.so")})
+    assert output.count(" ok\n") == 26 and "IQ1_M" in output
+
+
+def test_the_gpu_check_builds_as_documented_and_refuses_without_a_card(tmp_path):
+    line = re.search(rf"^{needs('nvcc')} .*", (ROOT / "docs/memory.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    command = line.partition(" -o ")[0].replace("-arch=native", "-arch=sm_75").split()
+    call(*command, "-o", tmp_path / "check", cwd=ROOT)
+    without_card = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([tmp_path / "check"], capture_output=True, text=True, env=without_card, check=False)
+    assert result.returncode == 2 and "CUDA failed to select the GPU" in result.stderr

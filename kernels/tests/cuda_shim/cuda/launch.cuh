@@ -16,6 +16,7 @@
 
 #define __device__
 #define __global__
+#define STRATA_ANYWHERE inline
 #define __forceinline__ inline
 #define __shared__ static thread_local
 #define __launch_bounds__(threads)
@@ -92,7 +93,6 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, int,
 
 inline int atomicAdd(int* value, int amount) { return __atomic_fetch_add(value, amount, __ATOMIC_SEQ_CST); }
 inline void __threadfence() {}
-inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __ldcg(const float* value) { return *value; }
 
 namespace strata::cuda {
@@ -114,6 +114,8 @@ inline uint32_t word_at(const uint8_t* bytes) {
     if (uintptr_t(bytes) % 2) std::abort();  // a GPU would fault
     return bytes[0] | bytes[1] << 8;
 }
+
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline float half_value(uint32_t bits) {
     const uint16_t half = uint16_t(bits);
