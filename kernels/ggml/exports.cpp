@@ -104,12 +104,14 @@ STRATA_EXPORT void strata_warm_layer(int layer, const float* profile) {
     if (tiers.disk && tiers.disk->holds(layer)) tiers.warm(layer, {profile, profile + state().catalog[layer].experts});
 }
 
-// Why a tier has failed. After that, results are wrong, and the process must start again.
-STRATA_EXPORT const char* strata_tier_error() {
-    return attempt([] {
-        const tiers::Tiers& tiers = state().tiers;
-        return (tiers.disk ? tiers.disk->error() : "") + (tiers.gpu ? tiers.gpu->error() : "");
-    });
+// Why a read has failed. Results since the last call are then wrong, but later ones are not affected.
+STRATA_EXPORT const char* strata_take_disk_error() {
+    return attempt([] { return state().tiers.disk ? state().tiers.disk->take_error() : ""; });
+}
+
+// Why the GPU has failed. After that, results are wrong, and the process must start again.
+STRATA_EXPORT const char* strata_gpu_error() {
+    return attempt([] { return state().tiers.gpu ? state().tiers.gpu->error() : ""; });
 }
 
 STRATA_EXPORT void strata_close_tiers() {

@@ -1,6 +1,7 @@
 // The disk tier and the CUDA tier, against the same block computed from RAM.
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "cuda/cuda_tier.cu"
 #include "tests/support.h"
@@ -99,9 +100,14 @@ void check_disk_tier(bool use_system_queue) {
     check(take(tiers::kDiskMisses) > kLayers * kExperts, "a budget this small must read experts more than once");
     for (int step = 0; step < 60; ++step) run_batch(model, tiers, 0, 1, 4, 2, true);
     check(take(tiers::kDiskMisses) <= 12, "two busy experts should come to stay in RAM");
+    std::stringstream whole;
+    whole << std::ifstream(model.path, std::ios::binary).rdbuf();
     std::filesystem::resize_file(model.path, 64);
     run_batch(model, tiers, 1, 40, 0, kExperts, true);
-    check(tiers.disk->error().find("cut short") != std::string::npos, "a failed read is reported");
+    check(tiers.disk->take_error().find("cut short") != std::string::npos, "a failed read is reported");
+    std::ofstream(model.path, std::ios::binary) << whole.rdbuf();
+    check(run_batch(model, tiers, 1, 40, 0, kExperts, true) == 0 && tiers.disk->take_error().empty(),
+          "a failed read leaves nothing behind");
 }
 
 // The routers are random, so most guesses are wrong.

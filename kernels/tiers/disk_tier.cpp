@@ -162,6 +162,18 @@ void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
     reader_.start(reads);
 }
 
+std::string DiskTier::take_error() {
+    const std::string error = reader_.take_error();
+    if (error.empty()) return error;
+    for (auto& [number, layer] : layers_) {
+        for (Place& place : layer.places) wait_for(place), place.guessed = false;
+        std::fill(layer.owners.begin(), layer.owners.end(), -1);
+        std::fill(layer.slots.begin(), layer.slots.end(), -1);
+    }
+    reader_.take_error();  // of guesses that were still on their way
+    return error;
+}
+
 const uint8_t* DiskTier::matrix(int expert, int role) {
     const Place& place = current_->places[expert];
     reader_.wait(place.reads[role]);

@@ -31,8 +31,9 @@ public:
 
     const uint8_t* matrix(int expert, int role) override;
 
-    // Why a read failed, or empty. The results of that batch are wrong.
-    std::string error() { return reader_.error(); }
+    // Between batches: why a read has failed, or empty. Results since the last call are then wrong, and the cache
+    // starts afresh.
+    std::string take_error();
 
 private:
     struct Place {

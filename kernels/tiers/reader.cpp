@@ -1,5 +1,6 @@
 #include "tiers/reader.h"
 
+#include <cstring>
 #include <stdexcept>
 
 namespace strata::tiers {
@@ -56,6 +57,7 @@ void Reader::perform(Read& read) {
     try {
         read.file->read(read.destination, read.offset, read.size, read.least);
     } catch (const std::runtime_error& failure) {
+        std::memset(read.destination, 0, read.size);  // stray bytes could leave NaNs in the KV cache
         const std::lock_guard lock(mutex_);
         if (error_.empty()) error_ = failure.what();
     }
@@ -76,9 +78,9 @@ void Reader::serve() {
     }
 }
 
-std::string Reader::error() {
+std::string Reader::take_error() {
     const std::lock_guard lock(mutex_);
-    return error_;
+    return std::exchange(error_, {});
 }
 
 }  // namespace strata::tiers

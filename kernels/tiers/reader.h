@@ -23,8 +23,8 @@ public:
 
     void wait(const Read& read);
 
-    // Why a read failed, or empty.
-    std::string error();
+    // Why a read has failed since the last call, or empty. It gave zeros.
+    std::string take_error();
 
 private:
     void perform(Read& read);

@@ -23,6 +23,10 @@ _ROLES = {"gate": (0,), "up": (1,), "gate_up": (0, 1), "down": (2,)}
 _PROFILE_SECONDS = 5
 
 
+class ExpertReadError(StrataError):
+    """The last step's results are wrong, but the model can go on."""
+
+
 def _mapped_ranges(spec: ModelSpec, *, experts_only: bool) -> list[tuple[int, int]]:
     """The addresses and lengths at which the model's files are mapped. Only Linux says."""
     if sys.platform != "linux":
@@ -135,8 +139,11 @@ class ExpertTiers:
         self._counted = self.counters()
 
     def _check(self, kernels: Kernels) -> None:
-        if problem := kernels.tier_error():
+        if problem := kernels.gpu_error():
             raise EngineError(problem)
+        if problem := kernels.take_disk_error():
+            self._counted = self.counters()
+            raise ExpertReadError(f"Strata {problem}. Check the drive, and run `strata models verify`.")
 
     def close(self) -> None:
         if self._kernels:

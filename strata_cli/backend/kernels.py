@@ -82,14 +82,17 @@ class Kernels:
         return str(call(*arguments).decode(errors="replace"))
 
     def open_disk_tier(self, budget: int) -> str:
-        """Returns why it failed, or nothing; as do the next two."""
+        """Returns why it failed, or nothing; as do the next three."""
         return self._problem("strata_open_disk_tier", ctypes.c_uint64(budget))
 
     def open_gpu_tier(self, swaps: int) -> str:
         return self._problem("strata_open_gpu_tier", swaps)
 
-    def tier_error(self) -> str:
-        return self._problem("strata_tier_error")
+    def take_disk_error(self) -> str:
+        return self._problem("strata_take_disk_error")
+
+    def gpu_error(self) -> str:
+        return self._problem("strata_gpu_error")
 
     def close_tiers(self) -> None:
         self._handle.strata_close_tiers()

@@ -5,9 +5,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from strata_cli.backend.context import Chunk
+from strata_cli.backend.expert_tiers import ExpertReadError
 from strata_cli.backend.model import Model
 from strata_cli.backend.plan import MOST_OUTPUTS, Part
-from strata_cli.base.errors import RequestError
+from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.engine.drafting import DraftPolicy, Guess, PromptLookup, head_guesses
 from strata_cli.engine.events import Event, FinishReason, Progress
 from strata_cli.engine.prefix_cache import PrefixCache, Track, common_prefix
@@ -214,17 +215,24 @@ class Scheduler:
         if model.head:
             model.head.mirror(chunks)
         tokens = sum(len(work.tokens) for work in works)
-        experts = model.tiers.after_step(tokens)
+        try:
+            experts = model.tiers.after_step(tokens)
+        except ExpertReadError as error:
+            for work in works:
+                self._fail(work.running, error)
+            return
         end = 0
         for work in works:
             end += len(work.tokens)
-            sequence = work.running.sequence
-            sequence.count_experts(experts, len(work.tokens) / tokens)
+            work.running.sequence.count_experts(experts, len(work.tokens) / tokens)
             try:
                 self._take_results(work, end)
             except RequestError as error:
-                sequence.finish(FinishReason.FAILED, str(error))
-                self.cache.roll_back(work.running.track, 0)
+                self._fail(work.running, error)
+
+    def _fail(self, running: _Running, error: StrataError) -> None:
+        running.sequence.finish(FinishReason.FAILED, str(error), refused=isinstance(error, RequestError))
+        self.cache.roll_back(running.track, 0)
 
     def _take_results(self, work: _Work, end: int) -> None:
         running, sequence, track = work.running, work.running.sequence, work.running.track

@@ -137,7 +137,7 @@ class Sequence:
         elif not self.tokens_left:
             self.finish(self._cap_reason)
 
-    def finish(self, cause: FinishReason, detail: str | None = None) -> None:
+    def finish(self, cause: FinishReason, detail: str | None = None, *, refused: bool = False) -> None:
         events, reason, stop = self._reply.finish(cause)
         self._sampler.close()
         self.finished = True
@@ -152,7 +152,7 @@ class Sequence:
             reasoning_tokens=self._reasoning,
             prompt_seconds=prompt_read_at - self._started_at if self._started_at else 0,
             output_seconds=self._last_token_at - self._first_token_at,
-            refused=reason is FinishReason.FAILED,
+            refused=refused,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,
             experts=self._prompt_experts.plus(self._output_experts, 1),

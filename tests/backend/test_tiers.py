@@ -1,6 +1,8 @@
 """Granite on the disk tier and on RPC devices, which stand in for GPUs."""
 
 import json
+import os
+import sys
 from dataclasses import replace
 
 import psutil
@@ -14,6 +16,7 @@ from strata_cli.engine.events import FinishReason
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
 from tests.support.program import ROOT, fails, serving, succeeds
+from tests.support.rig import Rig
 from tests.support.rpc_device import free_port, rpc_device
 
 TEXT = (ROOT / "LICENSE").read_text()
@@ -65,6 +68,21 @@ def test_reading_ahead_foresees_misses_and_wastes_under_a_twentieth(home, granit
     missed = counters["disk_misses"] * shape.expert_bytes / shape.experts / len(shape.layers)
     assert counters["foreseen_misses"] > counters["disk_misses"] / 4
     assert missed <= counters["disk_bytes"] < 1.05 * missed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it swaps a file descriptor")
+def test_a_read_error_fails_the_request_and_the_engine_goes_on(home, tiny):
+    with Rig(tiny, ram_budget_gib=0.6 * spec_of(tiny).shape.expert_bytes / GIB) as rig, open(os.devnull) as empty:
+        (descriptor,) = (file.fd for file in psutil.Process().open_files() if file.path == str(tiny))
+        working = os.dup(descriptor)
+        os.dup2(empty.fileno(), descriptor)
+        failed = rig.finish(rig.ask("abc", max_tokens=3))
+        os.dup2(working, descriptor)
+        os.close(working)
+        later = rig.finish(rig.ask("abc", max_tokens=3))
+    assert failed.finish.reason is FinishReason.FAILED and not failed.finish.refused and not failed.text
+    assert "can't read an expert" in failed.finish.detail
+    assert later.text == "def" and later.finish.cached_tokens == 0
 
 
 def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):

@@ -26,6 +26,7 @@ class Rig:
 
     def __exit__(self, *_):
         self.model.context.close()
+        self.model.tiers.close()
 
     def add(self, request):
         self.scheduler.waiting.append(sequence := Sequence(len(self.replies), request, self.model))
