@@ -31,7 +31,7 @@ def test_logits_agree_with_stock_ggml(files, batch):
 def test_the_disk_tier_gives_the_same_bits(files):
     spec = spec_of(files[0])
     tiered, counters, _ = logits_of(spec_of(files[0], ram_budget_gib=0.7 * spec.shape.expert_bytes / 2**30), TEXT, 3)
-    assert counters["disk_reads"] > 32 and (tiered == logits_of(spec, TEXT, 3)[0]).all()
+    assert counters["disk_misses"] > 32 and (tiered == logits_of(spec, TEXT, 3)[0]).all()
 
 
 def test_drafts_do_not_change_greedy_output(files):
