@@ -148,6 +148,8 @@ class Scheduler:
             taken = projector.read_tile(
                 self._model.context, track.slot, track.position, tile, sequence.request.pictures
             )
+            if not self._settle_experts({running: count}):
+                return True
             track.tokens += rest[:count]
             track.gaps[len(track.tokens)] = count - taken
             self.tokens_computed += count
@@ -214,21 +216,28 @@ class Scheduler:
         model.context.decode(chunks)
         if model.head:
             model.head.mirror(chunks)
-        tokens = sum(len(work.tokens) for work in works)
-        try:
-            experts = model.tiers.after_step(tokens)
-        except ExpertReadError as error:
-            for work in works:
-                self._fail(work.running, error)
+        if not self._settle_experts({work.running: len(work.tokens) for work in works}):
             return
         end = 0
         for work in works:
             end += len(work.tokens)
-            work.running.sequence.count_experts(experts, len(work.tokens) / tokens)
             try:
                 self._take_results(work, end)
             except RequestError as error:
                 self._fail(work.running, error)
+
+    def _settle_experts(self, tokens: dict[_Running, int]) -> bool:
+        """Divides a step's use of experts among its sequences. False if a read failed, which ends them all."""
+        total = sum(tokens.values())
+        try:
+            experts = self._model.tiers.after_step(total)
+        except ExpertReadError as error:
+            for running in tokens:
+                self._fail(running, error)
+            return False
+        for running, count in tokens.items():
+            running.sequence.count_experts(experts, count / total)
+        return True
 
     def _fail(self, running: _Running, error: StrataError) -> None:
         running.sequence.finish(FinishReason.FAILED, str(error), refused=isinstance(error, RequestError))
