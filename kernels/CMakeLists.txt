@@ -23,25 +23,9 @@ if(STRATA_SANITIZE)
     add_link_options(-fsanitize=${STRATA_SANITIZE})
 endif()
 
-add_library(strata_objects OBJECT
-    cpu/attention.cpp
-    cpu/codebooks.cpp
-    cpu/dense.cpp
-    cpu/experts.cpp
-    cpu/kernel.cpp
-    ggml/claims.cpp
-    ggml/executor.cpp
-    ggml/exports.cpp
-    ggml/fusion.cpp
-    ggml/host.cpp
-    ggml/registry.cpp
-    tiers/catalog.cpp
-    tiers/disk_tier.cpp
-    tiers/forecast.cpp
-    tiers/reader.cpp
-    tiers/slot_table.cpp
-    tiers/system_queue.cpp
-    tiers/tiered_job.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp ggml/*.cpp tiers/*.cpp)
+list(FILTER sources EXCLUDE REGEX no_gpu_tier)
+add_library(strata_objects OBJECT ${sources})
 find_package(Threads REQUIRED)
 target_include_directories(strata_objects PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(strata_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -79,7 +63,7 @@ set_target_properties(strata_kernels PROPERTIES PREFIX "")
 if(MINGW)
     target_link_options(strata_kernels PRIVATE -static)
 endif()
-install(TARGETS strata_kernels LIBRARY DESTINATION strata_cli/backend)
+install(TARGETS strata_kernels LIBRARY DESTINATION strata_cli/llama)
 
 if(STRATA_TESTS)
     add_subdirectory(tests)

@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypedDict, Unpack
 
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
+from strata_cli.base.sampling import Sampling
 from strata_cli.base.settings import resolve
 from strata_cli.chat.chat_model import ChatModel, find_model
 from strata_cli.chat.conversation import Message, Role, Turn
-from strata_cli.engine import events
-from strata_cli.engine.events import FinishReason
-from strata_cli.engine.request import Request
 from strata_cli.engine.stream import EventStream
+from strata_cli.engine.types import events
+from strata_cli.engine.types.events import FinishReason
+from strata_cli.engine.types.request import Request
 
 __all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", "open_model"]
 

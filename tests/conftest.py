@@ -84,7 +84,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_source(pytestconfig):
     """The pinned llama.cpp's headers and chat templates, which its wheel leaves out."""
-    from strata_cli.backend.library import PINNED_VERSION
+    from strata_cli.llama.library import PINNED_VERSION
 
     folder = pytestconfig.cache.mkdir(f"llama-cpp-python-{PINNED_VERSION}")
     if not (folder / "done").exists():

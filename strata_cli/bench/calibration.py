@@ -12,10 +12,6 @@ from typing import Literal
 from filelock import FileLock
 
 import strata_cli
-from strata_cli.backend.errands import find_machine, may_have_gpus
-from strata_cli.backend.machine import processor_name
-from strata_cli.backend.plan import Part, make_plan
-from strata_cli.backend.spec import ModelInfo, ModelSpec
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
@@ -24,6 +20,10 @@ from strata_cli.bench.subjects import LocalSubject
 from strata_cli.bench.workloads import decode
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
+from strata_cli.llama.isolated import find_machine, may_have_gpus
+from strata_cli.planning.machine import processor_name
+from strata_cli.planning.plan import Part, make_plan
+from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 _FORMAT = 1
 _QUICK_FRACTIONS, _ALL_FRACTIONS = (0.1, 0.6), (0.05, 0.25, 0.5, 0.75, 1.0)

@@ -9,10 +9,6 @@ from dataclasses import replace
 from importlib import metadata
 
 import strata_cli
-from strata_cli.backend.errands import run_errand
-from strata_cli.backend.machine import available_ram, processor_name
-from strata_cli.backend.plan import DISK, RAM, Part
-from strata_cli.backend.spec import ModelSpec
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.bench.calibration import calibrated
@@ -20,6 +16,10 @@ from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subj
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
+from strata_cli.llama.isolated import run_isolated
+from strata_cli.planning.machine import available_ram, processor_name
+from strata_cli.planning.plan import DISK, RAM, Part
+from strata_cli.planning.spec import ModelSpec
 
 FORMAT = 1
 _CONTEXT = 4096
@@ -108,7 +108,7 @@ def run_benchmark(spec: ModelSpec, against: str | None, rounds: int, only: str |
             timer.measure({1: LocalSubject(baseline)}, reporter)
         other_peak = _peak_memory(baseline) if baseline else None
     with reporter.task("Measuring memory bandwidth"):
-        bandwidth = run_errand("measuring memory", "memory_bandwidth", plan.threads)
+        bandwidth = run_isolated("measuring memory", "memory_bandwidth", plan.threads)
     return {
         "format": FORMAT,
         "model": {"name": spec.name, "bytes_per_token": spec.shape.bytes_per_token, "context": plan.context},

@@ -7,14 +7,14 @@ from typing import Protocol
 
 import httpx2
 
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json, Message, Turn
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import FinishReason
-from strata_cli.engine.request import Request
 from strata_cli.engine.stream import EventStream
+from strata_cli.engine.types.events import FinishReason
+from strata_cli.engine.types.request import Request
 
 
 @dataclass(frozen=True)

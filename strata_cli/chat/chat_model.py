@@ -2,17 +2,17 @@
 
 from typing import Self
 
-from strata_cli.backend.errands import quantize
-from strata_cli.backend.spec import ModelSpec, model_spec
 from strata_cli.base.files import read_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.conversation import Turn
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import PLAIN_TEMPLATE, Template
-from strata_cli.engine.request import Request
-from strata_cli.engine.supervisor import Engine
+from strata_cli.engine.client import Engine
+from strata_cli.engine.types.request import Request
+from strata_cli.llama.isolated import quantize
 from strata_cli.packs.packer import Packer
+from strata_cli.planning.spec import ModelSpec, model_spec
 
 _MAX_TEMPLATE_BYTES = 2**20
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from strata_cli.backend.pictures import Picture
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import RequestError
+from strata_cli.base.pictures import Picture
+from strata_cli.base.sampling import Sampling
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]

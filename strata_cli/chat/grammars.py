@@ -7,7 +7,7 @@ from typing import Any
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Json, Tool
 from strata_cli.chat.families import CALL_CLOSE, CHANNEL, CONSTRAIN, MESSAGE, START, CallSyntax, Family
-from strata_cli.chat.parsing.xml_calls import properties_of, types_of
+from strata_cli.chat.formats.xml_calls import properties_of, types_of
 
 # Unbounded, it would let a model that has nothing to say fill its whole cap with blank space.
 _JSON_SPACE = r"[ ]?|\n[ \t]{0,24}"

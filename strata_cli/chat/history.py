@@ -6,9 +6,9 @@ from itertools import count
 from typing import Any
 
 from strata_cli.chat.conversation import MAX_NESTING, Json, Message, Tool, ToolCall, nesting
+from strata_cli.chat.escaping import Escaper
 from strata_cli.chat.families import CALL_CLOSE, CALL_OPEN, RESULT_CLOSE, RESULT_OPEN, CallSyntax, Family
-from strata_cli.chat.parsing.scanner import parse_json
-from strata_cli.chat.shield import Shield
+from strata_cli.chat.formats.scanner import parse_json
 from strata_cli.chat.template import Template
 
 _BILLING_HEADER = "x-anthropic-billing-header:"  # it changes with every request, and would void the prefix cache
@@ -43,11 +43,11 @@ def write_calls(family: Family, calls: Sequence[Json]) -> str:
 
 
 class HistoryWriter:
-    def __init__(self, template: Template, family: Family, shield: Shield) -> None:
-        self._template, self._family, self._shield = template, family, shield
+    def __init__(self, template: Template, family: Family, escaper: Escaper) -> None:
+        self._template, self._family, self._escaper = template, family, escaper
 
     def _guarded(self, messages: Sequence[Message]) -> list[Json]:
-        guard, pictures, written = self._shield.guard, count(), []
+        guard, pictures, written = self._escaper.guard, count(), []
         names: dict[str, str] = {}
         for message in messages:
             parts = [p for p in message.parts if not (message.role == "system" and _is_billing_header(p))]
@@ -58,7 +58,7 @@ class HistoryWriter:
                 if isinstance(part, str):
                     content += ("\n" if isinstance(before, str) else "") + guard(part)
                 else:
-                    content += self._shield.picture(next(pictures))
+                    content += self._escaper.picture(next(pictures))
             entry: Json = {"role": message.role, "content": content}
             if message.reasoning:
                 entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
@@ -124,7 +124,7 @@ class HistoryWriter:
     def write(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
         """The messages, and the tools that are left for the template to show."""
         functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
-        offered = self._shield.guard([{"type": "function", "function": function} for function in functions])
+        offered = self._escaper.guard([{"type": "function", "function": function} for function in functions])
         written = self._guarded(messages)
         if offered and not (self._family.trained_on_template and self._template.shows_tools):
             written, offered = self._with_tools_described(written, offered), []

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import RequestError
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import EFFORTS
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.request import Request
 
 
 @dataclass(frozen=True)

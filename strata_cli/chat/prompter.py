@@ -7,6 +7,7 @@ from typing import Any
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Turn
+from strata_cli.chat.escaping import Escaper
 from strata_cli.chat.families import (
     CHANNEL,
     END,
@@ -19,15 +20,14 @@ from strata_cli.chat.families import (
     CallSyntax,
     family_of,
 )
+from strata_cli.chat.formats.base import Expectation, FamilyParser
+from strata_cli.chat.formats.harmony import HarmonyParser
+from strata_cli.chat.formats.tagged import TaggedParser
 from strata_cli.chat.grammars import GrammarWriter
 from strata_cli.chat.history import HistoryWriter
-from strata_cli.chat.parsing.base import Expectation, FamilyParser
-from strata_cli.chat.parsing.harmony import HarmonyParser
-from strata_cli.chat.parsing.tagged import TaggedParser
-from strata_cli.chat.shield import Shield
 from strata_cli.chat.template import Template
-from strata_cli.engine.messages import PromptPart
-from strata_cli.engine.request import Request, Thinking
+from strata_cli.engine.types.messages import PromptPart
+from strata_cli.engine.types.request import Request, Thinking
 
 WRAP_UP = "\n\nI have thought about this for long enough, and will answer now."
 
@@ -57,15 +57,15 @@ class Prompter:
         self.family = family_of(template.source)
         self._harmony = self.family.syntax is CallSyntax.HARMONY
         markup = {*self.family.tags, RESULT_OPEN, RESULT_CLOSE} if self.family.trained_on_template else self.family.tags
-        self._shield = Shield({*special_tokens, *markup})
-        self._history = HistoryWriter(template, self.family, self._shield)
+        self._escaper = Escaper({*special_tokens, *markup})
+        self._history = HistoryWriter(template, self.family, self._escaper)
         opening = template.turn_opening.lstrip()
         self._turn_token = next(
             (token for text, token in special_tokens.items() if text and opening.startswith(text)), None
         )
 
     def _template_arguments(self, turn: Turn) -> dict[str, Any]:
-        arguments: dict[str, Any] = self._shield.guard(dict(turn.template_arguments))
+        arguments: dict[str, Any] = self._escaper.guard(dict(turn.template_arguments))
         for name in _RESERVED_ARGUMENTS:
             arguments.pop(name, None)
         if turn.effort is not None or turn.continues:
@@ -108,7 +108,7 @@ class Prompter:
             addition = opening = self._open_harmony(turn, think=think)
         else:
             addition, opening = self._open_tagged(turn, text, think=think)
-        return Prompt(self._shield.parts(text + addition + begun, turn.pictures), opening)
+        return Prompt(self._escaper.parts(text + addition + begun, turn.pictures), opening)
 
     def _thinking(self, turn: Turn) -> Thinking | None:
         if not self.family.thinks:

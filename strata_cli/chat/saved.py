@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import data_folder
+from strata_cli.base.pictures import Picture
 from strata_cli.base.text import encodable
 from strata_cli.chat.conversation import Message, Turn
 from strata_cli.chat.preferences import Preferences
-from strata_cli.engine.events import Event, Finish, FinishReason, Reasoning, Text
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Text
 from strata_cli.packs.store import Store
 
 # Each brings the schema from the version that is its index to the next. Released ones never change.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from strata_cli.engine.events import (
+from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
     CallStart,

@@ -23,7 +23,7 @@ def chat(
     engine: EngineOptions,
 ) -> None:
     """Chat with a model, or answer one prompt."""
-    from strata_cli.backend.pictures import read_picture
+    from strata_cli.base.pictures import read_picture
     from strata_cli.chat.preferences import Preferences
 
     changes = {"system": system, "temperature": temperature, "max_tokens": max_tokens}

@@ -9,10 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 import strata_cli
-from strata_cli.backend.errands import quantize, run_errand
-from strata_cli.backend.machine import Installation, processor_name
-from strata_cli.backend.plan import describe_plan, make_plan
-from strata_cli.backend.spec import model_spec
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import config_file, data_folder
 from strata_cli.base.options import EngineOptions, ServerOptions
@@ -20,9 +16,13 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size
 from strata_cli.installer.hardware import System, choose_accelerator
+from strata_cli.llama.isolated import quantize, run_isolated
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store
+from strata_cli.planning.machine import Installation, processor_name
+from strata_cli.planning.plan import describe_plan, make_plan
+from strata_cli.planning.spec import model_spec
 from strata_cli.server.registry import running_servers
 
 _REBUILD = "Run ./setup.sh (START-HERE.bat on Windows) again."
@@ -103,7 +103,7 @@ def _findings(reference: str | None) -> Iterator[Finding]:
     yield from settings
     options = EngineOptions() if settings[-1].broken else resolve(EngineOptions, {})
     yield from _checked("Data", _storage)
-    found: Installation = run_errand("starting", "inspect", options.rpc)
+    found: Installation = run_isolated("starting", "inspect", options.rpc)
     yield from _hardware(found)
     yield from _checked("Model", lambda: _model(reference, found, options))
 

@@ -1,11 +1,11 @@
 """Getting a model running, for the commands that need one."""
 
-from strata_cli.backend.plan import describe_plan
-from strata_cli.backend.spec import ModelSpec
 from strata_cli.bench.calibration import calibrated
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.packs.store import Store
+from strata_cli.planning.plan import describe_plan
+from strata_cli.planning.spec import ModelSpec
 
 
 def start_model(spec: ModelSpec, reporter: TerminalReporter) -> ChatModel:

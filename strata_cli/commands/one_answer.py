@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import decode_text
 from strata_cli.base.options import EngineOptions
+from strata_cli.base.pictures import Picture
 from strata_cli.base.text import encodable, format_size, printable
 from strata_cli.chat.chat_model import find_model
-from strata_cli.chat.partner import LocalPartner, Partner
+from strata_cli.chat.responder import LocalResponder, Responder
 from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.chat.transcript import describe_ending
 from strata_cli.commands.loading import start_model
 from strata_cli.commands.terminal import TerminalReporter
-from strata_cli.engine.events import Event, Finish, FinishReason, Progress, Reasoning, Text
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Text
 from strata_cli.server.client import attach
 
 _MAX_PIPED_BYTES = 16 * 10**6
@@ -82,11 +82,11 @@ def answer_once(
         chat = (store.latest() if store else None) or Chat()
         chat.preferences = chat.preferences.changed(**changes)
         spec = find_model(model or chat.packed_model(), options, reporter)
-        partner: Partner = attach(spec, reporter) or LocalPartner(start_model(spec, reporter))
-        cleanup.callback(partner.close)
+        responder: Responder = attach(spec, reporter) or LocalResponder(start_model(spec, reporter))
+        cleanup.callback(responder.close)
         chat.model = spec.name
         chat.entries.append(Entry("user", text, pictures=pictures))
-        events = cleanup.enter_context(partner.reply(chat.turn()))
+        events = cleanup.enter_context(responder.reply(chat.turn()))
         chat.entries.append(answer := Entry("assistant"))
         if store:
             cleanup.callback(store.save, chat)

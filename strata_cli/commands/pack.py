@@ -17,9 +17,9 @@ def pack(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")] = False,
 ) -> None:
     """Get a model ready to run: download it, convert it, or take note of a file."""
-    from strata_cli.backend.errands import quantize
     from strata_cli.commands import pack_report
     from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.llama.isolated import quantize
     from strata_cli.packs.manifest import Pack
     from strata_cli.packs.packer import ChoiceNeededError, Packer
     from strata_cli.packs.store import check_name

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
-from strata_cli.backend.advice import Offer, Survey, best_offer, catalogue_offers
-from strata_cli.backend.plan import describe_plan, make_plan
-from strata_cli.backend.spec import model_spec
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size, printable
 from strata_cli.commands.terminal import TerminalReporter, plain_console
+from strata_cli.llama.isolated import find_machine
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
+from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.planning.plan import describe_plan, make_plan
+from strata_cli.planning.spec import model_spec
 
 
 def _survey(reporter: TerminalReporter) -> Survey:
-    survey = Survey.of_this_machine(resolve(EngineOptions, {}))
+    options = resolve(EngineOptions, {})
+    survey = Survey(find_machine(options.rpc), options)
     reporter.note(survey.description)
     return survey
 

@@ -7,7 +7,7 @@ where the least recently used are dropped.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from strata_cli.backend.context import Context, State
+from strata_cli.llama.context import Context, State
 
 _MOST_CHECKPOINTS = 4
 _MOST_PARKED = 256  # each is compared with every new prompt

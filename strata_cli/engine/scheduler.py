@@ -4,15 +4,16 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from strata_cli.backend.context import Chunk
-from strata_cli.backend.expert_tiers import ExpertReadError
-from strata_cli.backend.model import Model
-from strata_cli.backend.plan import MOST_OUTPUTS, Part
 from strata_cli.base.errors import RequestError, StrataError
-from strata_cli.engine.drafting import DraftPolicy, Guess, PromptLookup, head_guesses
-from strata_cli.engine.events import Event, FinishReason, Progress
 from strata_cli.engine.prefix_cache import PrefixCache, Track, common_prefix
 from strata_cli.engine.sequence import Sequence
+from strata_cli.engine.speculative.lookup import PromptLookup
+from strata_cli.engine.speculative.policy import DraftPolicy, Guess, head_guesses
+from strata_cli.engine.types.events import Event, FinishReason, Progress
+from strata_cli.llama.context import Chunk
+from strata_cli.llama.expert_tiers import ExpertReadError
+from strata_cli.llama.model import Model
+from strata_cli.planning.plan import MOST_OUTPUTS, Part
 
 _SHARED_PREFILL_SECONDS = 0.25  # how long a prompt may hold up other streams, per step
 _LEAST_SHARED_PREFILL = 32
@@ -49,7 +50,7 @@ class Scheduler:
         self._model, self._slots = model, slots
         self._capacity = model.plan.context
         contexts = [model.context, *([model.head.context] if model.head else [])]
-        self.cache = PrefixCache(contexts, slots, model.plan.size(Part.PARKED), rewinds=model.rewinds)
+        self.cache = PrefixCache(contexts, slots, model.plan.size(Part.PREFIX_CACHE), rewinds=model.rewinds)
         self._policy = DraftPolicy(least_draft_chance)
         self._shared_prefill = 2 * _LEAST_SHARED_PREFILL
         self._finished: list[Sequence] = []

@@ -4,15 +4,15 @@ import math
 import time
 from dataclasses import replace
 
-from strata_cli.backend.context import Floats
-from strata_cli.backend.expert_use import ExpertUse
-from strata_cli.backend.model import Model
-from strata_cli.backend.sampler import Sampler
-from strata_cli.backend.sampling import with_defaults
-from strata_cli.engine.events import Event, Finish, FinishReason, Reasoning, Score, Started
-from strata_cli.engine.reply import Reply
-from strata_cli.engine.request import Request, Thinking
-from strata_cli.engine.scores import score_token
+from strata_cli.base.expert_use import ExpertUse
+from strata_cli.base.sampling import with_defaults
+from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.output.scores import score_token
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Score, Started
+from strata_cli.engine.types.request import Request, Thinking
+from strata_cli.llama.context import Floats
+from strata_cli.llama.model import Model
+from strata_cli.llama.sampler import Sampler
 
 MOST_REPEATS = 256
 _CAP_THAT_PROTECTS_THE_ANSWER = 1024

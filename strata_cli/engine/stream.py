@@ -4,9 +4,9 @@ import queue
 from collections.abc import Iterator
 from typing import Self
 
-from strata_cli.engine.events import Event, Finish
-from strata_cli.engine.request import Request
-from strata_cli.engine.supervisor import Engine
+from strata_cli.engine.client import Engine
+from strata_cli.engine.types.events import Event, Finish
+from strata_cli.engine.types.request import Request
 
 
 class EventStream:

@@ -19,7 +19,7 @@ from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
-from strata_cli.engine.request import Request as EngineRequest
+from strata_cli.engine.types.request import Request as EngineRequest
 from strata_cli.server.apis import chat_completions, completions, messages, responses
 from strata_cli.server.apis.fields import Generation, Lenient
 from strata_cli.server.client import STATUS_ROUTE

@@ -11,14 +11,14 @@ from dataclasses import asdict
 from typing import Self
 from urllib.parse import urlsplit
 
-from strata_cli.backend.pictures import Picture
-from strata_cli.backend.spec import ModelSpec
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.options import EngineOptions
+from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.conversation import Json, Turn
-from strata_cli.chat.partner import Replying
-from strata_cli.engine.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
+from strata_cli.chat.responder import Replying
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
+from strata_cli.planning.spec import ModelSpec
 from strata_cli.server.registry import RunningServer, running_servers
 
 STATUS_ROUTE = "/_strata/status"  # private: it serves `strata monitor`, and changes with it
@@ -132,7 +132,7 @@ class _RemoteReply:
         self.cancel()
 
 
-class RemotePartner:
+class RemoteResponder:
     def __init__(self, server: RunningServer) -> None:
         self._server = server
         self.name, self.context, self.sees_pictures = server.model, server.context, server.sees_pictures
@@ -144,11 +144,11 @@ class RemotePartner:
         """The server isn't this chat's to stop."""
 
 
-def attach(spec: ModelSpec, reporter: Reporter) -> RemotePartner | None:
+def attach(spec: ModelSpec, reporter: Reporter) -> RemoteResponder | None:
     """To a server that is running this model, if there is one."""
     server = next((server for server in running_servers() if server.model == spec.name), None)
     if not server:
         return None
     settings = "" if spec.options == EngineOptions() else " Its engine settings apply."
     reporter.notice(f"Using the server at {server.url}, which has this model loaded.{settings}")
-    return RemotePartner(server)
+    return RemoteResponder(server)

@@ -5,7 +5,7 @@ from starlette.responses import JSONResponse
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.text import encodable
 from strata_cli.chat.conversation import Json
-from strata_cli.engine.events import Finish, FinishReason
+from strata_cli.engine.types.events import Finish, FinishReason
 
 # By status: OpenAI's type and code, and Anthropic's type.
 _KINDS = {

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from strata_cli.chat.conversation import Json
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import Event, Finish
+from strata_cli.engine.types.events import Event, Finish
 from strata_cli.server.errors import ApiError
 from strata_cli.server.service import Job, Service
 

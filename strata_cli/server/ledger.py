@@ -8,8 +8,8 @@ from dataclasses import asdict
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from strata_cli.chat.conversation import Json
-from strata_cli.engine.events import Finish, FinishReason
-from strata_cli.engine.messages import Status
+from strata_cli.engine.types.events import Finish, FinishReason
+from strata_cli.engine.types.messages import Status
 
 log = logging.getLogger("strata")
 

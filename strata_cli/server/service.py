@@ -7,8 +7,8 @@ from contextlib import suppress
 from starlette.concurrency import run_in_threadpool
 
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.engine.events import Event, Finish
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.events import Event, Finish
+from strata_cli.engine.types.request import Request
 from strata_cli.server.errors import ApiError
 from strata_cli.server.ledger import Ledger
 

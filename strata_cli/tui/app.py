@@ -12,13 +12,13 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.options import EngineOptions
+from strata_cli.base.pictures import Picture
 from strata_cli.base.text import printable
-from strata_cli.chat.partner import Partner
+from strata_cli.chat.responder import Responder
 from strata_cli.chat.saved import Chat, ChatStore, Entry
-from strata_cli.engine.events import Finish, FinishReason
+from strata_cli.engine.types.events import Finish, FinishReason
 from strata_cli.packs.packer import ChoiceNeededError
 from strata_cli.packs.sources import Source
 from strata_cli.packs.store import Store
@@ -27,7 +27,7 @@ from strata_cli.tui.composer import Composer
 from strata_cli.tui.dialogs import Confirm, ModelChooser
 from strata_cli.tui.history_view import HistoryView
 from strata_cli.tui.pace import LONGEST_FRAME, SHORTEST_FRAME, Pace
-from strata_cli.tui.session import PendingReply, Saver, open_partner
+from strata_cli.tui.session import PendingReply, Saver, open_responder
 from strata_cli.tui.status import AbandonedError, Meter, ScreenReporter, StatusLine
 from strata_cli.tui.threads import in_thread
 
@@ -61,7 +61,7 @@ class ChatApp(App[None]):
         self.store = ChatStore()
         self.chat = (self.store.latest() if launch.resume else None) or Chat()
         self.chat.preferences = self.chat.preferences.changed(**launch.preferences)
-        self.partner: Partner | None = None
+        self.responder: Responder | None = None
         self.pictures, self.files = list(launch.pictures), list[str]()  # for the next message
         self.editing: int | None = None  # the entry that the next message replaces
         self.history, self.status = HistoryView(), StatusLine()
@@ -88,7 +88,7 @@ class ChatApp(App[None]):
         if self._pending:
             self._pending.cancel()
             self._saver.save(self.chat, len(self.chat.entries) - 1)
-        self._release_partner()
+        self._release_responder()
         self.store.close()
 
     @property
@@ -122,10 +122,10 @@ class ChatApp(App[None]):
         self.history.clear()
         self.history.show(chat.entries)
 
-    def _release_partner(self) -> None:
-        partner, self.partner = self.partner, None
-        if partner:
-            partner.close()
+    def _release_responder(self) -> None:
+        responder, self.responder = self.responder, None
+        if responder:
+            responder.close()
 
     @work
     async def load_model(self, reference: str | None, *, choose: bool = False, sizes: Sequence[Source] = ()) -> None:
@@ -133,8 +133,8 @@ class ChatApp(App[None]):
             return
         reporter = self._loading = ScreenReporter(self.status, self)
         try:
-            self.partner = await in_thread(
-                lambda: open_partner(reference, self._launch.options, reporter, self._release_partner)
+            self.responder = await in_thread(
+                lambda: open_responder(reference, self._launch.options, reporter, self._release_responder)
             )
         except ChoiceNeededError as choice:
             self.load_model(None, choose=True, sizes=choice.sources)
@@ -146,8 +146,8 @@ class ChatApp(App[None]):
             gc.collect()
             gc.freeze()  # or a full collection would go over all that is loaded, in the middle of a reply
             self._loading = None
-            self.status.model = self.partner.name if self.partner else ""
-            self.status.context = self.partner.context if self.partner else 0
+            self.status.model = self.responder.name if self.responder else ""
+            self.status.context = self.responder.context if self.responder else 0
 
     def on_text_area_changed(self) -> None:
         hints = slash.hints(self.composer.text[:500])
@@ -202,13 +202,13 @@ class ChatApp(App[None]):
     async def _start(self, entries: list[Entry]) -> PendingReply:
         while self._loading:
             await asyncio.sleep(SHORTEST_FRAME)
-        if not self.partner:
+        if not self.responder:
             raise StrataError("No model is loaded. /model picks one.")
         last_message = max(index for index, entry in enumerate(entries) if entry.role == "user")
         wishes = replace(self.chat.preferences, first_entry=min(self.chat.preferences.first_entry, last_message))
-        self._pending = PendingReply(self.partner, replace(self.chat, entries=entries, preferences=wishes).turn())
+        self._pending = PendingReply(self.responder, replace(self.chat, entries=entries, preferences=wishes).turn())
         await in_thread(self._pending.start)
-        self.chat.model, self.chat.preferences = self.partner.name, wishes
+        self.chat.model, self.chat.preferences = self.responder.name, wishes
         return self._pending
 
     async def _reply(self, entries: list[Entry], pending: PendingReply, *, from_composer: bool) -> None:

@@ -13,15 +13,15 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Label, OptionList
 from textual.widgets.option_list import Option
 
-from strata_cli.backend.advice import Offer, Survey, best_offer, catalogue_offers
-from strata_cli.backend.errands import quantize
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size, printable
 from strata_cli.chat.saved import ChatStore
+from strata_cli.llama.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
+from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
 from strata_cli.tui.threads import in_thread
 
 
@@ -119,7 +119,7 @@ class ModelChooser(_Chooser):
         self._add_offers()
 
     def _find_offers(self) -> list[Offer]:
-        survey = Survey.of_this_machine(self._engine_options)
+        survey = Survey(find_machine(self._engine_options.rpc), self._engine_options)
         return survey.offers(self._sizes) if self._sizes else catalogue_offers(self._packer, survey)
 
     @work

@@ -10,7 +10,7 @@ from rich.text import Text
 from strata_cli.base.text import printable
 from strata_cli.chat.saved import Entry
 from strata_cli.chat.transcript import describe_ending
-from strata_cli.engine.events import FinishReason
+from strata_cli.engine.types.events import FinishReason
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.markdown import StreamedMarkdown
 

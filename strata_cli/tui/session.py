@@ -11,24 +11,24 @@ from strata_cli.base.progress import Reporter
 from strata_cli.bench.calibration import calibrated
 from strata_cli.chat.chat_model import ChatModel, find_model
 from strata_cli.chat.conversation import Turn
-from strata_cli.chat.partner import LocalPartner, Partner, Replying
+from strata_cli.chat.responder import LocalResponder, Replying, Responder
 from strata_cli.chat.saved import Chat, ChatStore
-from strata_cli.engine.events import Event
+from strata_cli.engine.types.events import Event
 from strata_cli.packs.store import Store
 from strata_cli.server.client import attach
 
 _SAVE_SECONDS = 0.5
 
 
-def open_partner(
+def open_responder(
     reference: str | None, options: EngineOptions, reporter: Reporter, release: Callable[[], None]
-) -> Partner:
+) -> Responder:
     """`release` frees the model in use. It is called as late as can be, so that a typo costs nothing."""
     spec = find_model(reference, options, reporter)
     release()
-    partner: Partner = attach(spec, reporter) or LocalPartner(ChatModel(calibrated(spec, reporter), reporter))
+    responder: Responder = attach(spec, reporter) or LocalResponder(ChatModel(calibrated(spec, reporter), reporter))
     Store().remember(spec.name)
-    return partner
+    return responder
 
 
 class Saver:
@@ -54,15 +54,15 @@ class Saver:
 class PendingReply:
     """Fetches a reply on another thread. The screen takes what has come when it next draws, not once a token."""
 
-    def __init__(self, partner: Partner, turn: Turn) -> None:
-        self._partner, self._turn = partner, turn
+    def __init__(self, responder: Responder, turn: Turn) -> None:
+        self._responder, self._turn = responder, turn
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._replying: Replying | None = None
         self.cancelled = False
 
     def start(self) -> None:
         """Raises StrataError if the turn is refused."""
-        self._replying = self._partner.reply(self._turn)
+        self._replying = self._responder.reply(self._turn)
         if self.cancelled:
             self._replying.cancel()
 

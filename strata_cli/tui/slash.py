@@ -10,9 +10,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from strata_cli.backend.pictures import read_picture
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text, write_atomically
+from strata_cli.base.pictures import read_picture
 from strata_cli.chat.conversation import EFFORTS
 from strata_cli.chat.saved import Chat
 from strata_cli.packs.store import Store
@@ -205,8 +205,8 @@ async def _attach(app: "ChatApp", argument: str) -> str:
     if not os.path.isfile(path):
         raise StrataError(f"There is no file at {path}. Use /attach FILE; Tab completes the path.")
     if path.suffix.lower() in _PICTURE_SUFFIXES:
-        if app.partner and not app.partner.sees_pictures:
-            raise StrataError(f"{app.partner.name} can't see pictures. /model switches to one that can.")
+        if app.responder and not app.responder.sees_pictures:
+            raise StrataError(f"{app.responder.name} can't see pictures. /model switches to one that can.")
         app.pictures.append(read_picture(path))
     else:
         text = read_text(path, _MAX_ATTACHED_BYTES).rstrip("\n")

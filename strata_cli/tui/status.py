@@ -12,7 +12,7 @@ from textual.widgets import Static
 from strata_cli.base.progress import Reporter, Update
 from strata_cli.base.text import format_size, printable
 from strata_cli.chat.transcript import describe_ending
-from strata_cli.engine.events import Event, Finish, Progress, Reasoning, Started, Text
+from strata_cli.engine.types.events import Event, Finish, Progress, Reasoning, Started, Text
 
 _BAR_WIDTH = 20
 

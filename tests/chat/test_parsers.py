@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata_cli.chat.families import GRANITE, HARMONY, HERMES, QWEN_XML
-from strata_cli.chat.parsing.base import Expectation
+from strata_cli.chat.formats.base import Expectation
 from strata_cli.chat.prompter import make_parser
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import FinishReason
-from strata_cli.engine.reply import Reply
+from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.types.events import FinishReason
 
 PROPERTIES = {
     "zip": {"type": "string"},

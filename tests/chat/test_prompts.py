@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import RequestError, StrataError
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
 from strata_cli.chat.prompter import Prompter, make_parser
 from strata_cli.chat.template import Template

@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import StrataError
+from strata_cli.base.pictures import Picture
 from strata_cli.chat.preferences import Preferences
 from strata_cli.chat.saved import Chat, ChatStore, Entry
-from strata_cli.engine.events import FinishReason
+from strata_cli.engine.types.events import FinishReason
 
 
 @pytest.fixture

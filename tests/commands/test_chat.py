@@ -89,7 +89,7 @@ def test_however_it_ends_no_process_is_left(smol, how):
 
 def test_kernels_that_cannot_load_are_explained_and_done_without(tiny, tmp_path):
     package = shutil.copytree(ROOT / "strata_cli", tmp_path / "strata_cli")
-    (package / "backend/strata_kernels.so").write_text("not a library")
+    (package / "llama/strata_kernels.so").write_text("not a library")
     # Takes an editable install's import hook away, in the engine's process too, so that this copy is the one used.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if 'ScikitBuild' not in repr(f)]"

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from strata_cli.backend.plan import DISK, RAM, Part
 from strata_cli.base.errors import StrataError
-from strata_cli.engine.drafting import DraftPolicy
+from strata_cli.engine.speculative.policy import DraftPolicy
+from strata_cli.planning.plan import DISK, RAM, Part
 from tests.support.engines import assert_same_until_a_near_tie, complete, load, run, spec_of, turn
 from tests.support.logits import logits_of
 from tests.support.rig import Rig

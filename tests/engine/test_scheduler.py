@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from strata_cli.backend.sampling import Sampling
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.prompter import WRAP_UP
 from strata_cli.engine import scheduler as scheduler_module
-from strata_cli.engine.drafting import DraftPolicy, PromptLookup
-from strata_cli.engine.events import FinishReason
+from strata_cli.engine.speculative.policy import DraftPolicy, PromptLookup
+from strata_cli.engine.types.events import FinishReason
 from tests.support.engines import assert_same_until_a_near_tie, turn
 from tests.support.rig import Rig
 from tests.support.tiny import CHAIN, write_tiny

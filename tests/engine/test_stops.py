@@ -7,12 +7,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from strata_cli.backend.sampling import recommended_sampling
+from strata_cli.base.sampling import recommended_sampling
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import FinishReason, Text
-from strata_cli.engine.request import Request
+from strata_cli.engine.output.stops import StopMatcher
 from strata_cli.engine.sequence import Sequence, thinking_limit
-from strata_cli.engine.stops import StopMatcher
+from strata_cli.engine.types.events import FinishReason, Text
+from strata_cli.engine.types.request import Request
 from tests.support.engines import GREEDY
 
 LETTERS = "ab\n é🦜\ufffd"

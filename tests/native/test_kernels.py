@@ -43,7 +43,7 @@ def build(pytestconfig):
 
 
 def run_tests(folder, part):
-    from strata_cli.backend.library import llama
+    from strata_cli.llama.library import llama
 
     # Address randomization as wide as newer kernels use is more than older sanitizers can take.
     output = call("setarch", "-R", folder / "tests" / "kernel_tests", llama._base_path / "libggml.so", part)
@@ -97,7 +97,7 @@ def test_compiles_for_every_cuda_generation_and_refuses_without_a_card(build, ti
     folder = build("cuda", "strata_kernels", "-DSTRATA_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120")
     script = f"""
 import ctypes, pathlib
-from strata_cli.backend import kernels, library
+from strata_cli.llama import kernels, library
 from strata_cli.packs.header import read_header
 kernels.find_library = lambda: pathlib.Path({str(folder / "strata_kernels.so")!r})
 loaded = kernels.Kernels(library.Library())
@@ -113,7 +113,7 @@ print(loaded.open_gpu_tier(1))
 
 
 def test_the_gpu_check_passes_on_the_host(tmp_path):
-    from strata_cli.backend.library import llama
+    from strata_cli.llama.library import llama
 
     includes = (f"-I{KERNELS}/tests/cuda_shim", f"-I{KERNELS}")
     sources = (KERNELS / name for name in ("cuda/check.cu", "tiers/slot_table.cpp", "ggml/host.cpp"))
@@ -124,7 +124,7 @@ def test_the_gpu_check_passes_on_the_host(tmp_path):
 
 
 def test_the_gpu_check_builds_as_documented_and_refuses_without_a_card(tmp_path):
-    line = re.search(rf"^{needs('nvcc')} .*", (ROOT / "docs/memory.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    line = re.search(rf"^{needs('nvcc')} .*", (ROOT / "docs/gpu.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
     command = line.partition(" -o ")[0].replace("-arch=native", "-arch=sm_75").split()
     call(*command, "-o", tmp_path / "check", cwd=ROOT)
     without_card = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

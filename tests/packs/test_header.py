@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata_cli.backend.shape import model_shape
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.header import (
     TYPES,
@@ -18,6 +17,7 @@ from strata_cli.packs.header import (
     read_header,
 )
 from strata_cli.packs.shards import find_model_file, open_shards
+from strata_cli.planning.shape import model_shape
 
 
 def write(path, architecture="llama", tensors=3, per_shard=0, words=5, prefix="blk"):
@@ -55,7 +55,7 @@ def test_reads_settings_and_tensors_and_only_counts_a_large_vocabulary(tmp_path)
 def test_type_sizes_are_ggmls():
     import ctypes
 
-    from strata_cli.backend.library import Library
+    from strata_cli.llama.library import Library
 
     call = Library().call
     for number, (name, weights, size) in TYPES.items():

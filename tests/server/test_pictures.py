@@ -6,8 +6,8 @@ import shutil
 import pytest
 from PIL import Image
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import RequestError
+from strata_cli.base.pictures import Picture
 from tests.support.program import serving, succeeds
 
 QUESTION = "What colour is this picture? Answer with one word."

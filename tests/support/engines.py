@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel, find_model
 from strata_cli.chat.conversation import Message, Turn
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.request import Request
 from strata_cli.engine.stream import EventStream
+from strata_cli.engine.types.request import Request
 
 GREEDY = Sampling(temperature=0)
 NEAR_TIE = 0.25  # logits this close may change places between one kernel and another

@@ -22,9 +22,9 @@ def logits_of(spec, text, batch, most_tokens=10**9):
 
 
 def _compute(spec, text, batch, most_tokens, result):
-    from strata_cli.backend.context import Chunk
-    from strata_cli.backend.library import llama
-    from strata_cli.backend.model import Model
+    from strata_cli.llama.context import Chunk
+    from strata_cli.llama.library import llama
+    from strata_cli.llama.model import Model
 
     model, rows, window = Model(spec, lambda _: None), [], spec.options.max_context
     tokens = model.vocabulary.encode(text)[:most_tokens]

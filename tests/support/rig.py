@@ -1,12 +1,12 @@
 """A scheduler over a real model, in the test's own process, where every batch can be watched."""
 
-from strata_cli.backend.model import Model
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.request import Request
 from strata_cli.engine.scheduler import Scheduler
 from strata_cli.engine.sequence import Sequence
+from strata_cli.engine.types.request import Request
+from strata_cli.llama.model import Model
 from tests.support.engines import GREEDY, spec_of
 from tests.support.tiny import THINKING_CHATML
 

@@ -33,7 +33,7 @@ def rpc_device():
 
 
 if __name__ == "__main__":
-    from strata_cli.backend.library import Library
+    from strata_cli.llama.library import Library
 
     library, one = Library(), ctypes.c_size_t(1)
     devices = (ctypes.c_void_p * 1)(library.call("ggml_backend_dev_by_type", ctypes.c_void_p, 0))

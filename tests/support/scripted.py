@@ -13,8 +13,8 @@ from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
-from strata_cli.engine.events import Finish, FinishReason, Progress, Started
-from strata_cli.engine.reply import Reply
+from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.types.events import Finish, FinishReason, Progress, Started
 from strata_cli.server.app import make_app
 from strata_cli.server.service import Service
 from tests.support.program import eventually

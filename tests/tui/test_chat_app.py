@@ -11,11 +11,11 @@ import pytest
 from PIL import Image
 from textual import events
 
-from strata_cli.backend.advice import Offer
 from strata_cli.base.options import EngineOptions
-from strata_cli.chat.partner import LocalPartner
+from strata_cli.chat.responder import LocalResponder
 from strata_cli.chat.saved import Chat, ChatStore, Entry
-from strata_cli.engine.events import FinishReason
+from strata_cli.engine.types.events import FinishReason
+from strata_cli.planning.advice import Offer
 from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
 from strata_cli.tui.app import ChatApp, Launch
@@ -75,10 +75,10 @@ def chatting(monkeypatch):
     @asynccontextmanager
     async def start(*script, size=(100, 40), resume=False, **model_options):
         model = ScriptedModel(*script, **model_options)
-        monkeypatch.setattr(app_module, "open_partner", lambda *_: LocalPartner(model))
+        monkeypatch.setattr(app_module, "open_responder", lambda *_: LocalResponder(model))
         async with ChatApp(Launch("scripted", EngineOptions(), resume=resume)).run_test(size=size) as pilot:
             user = User(pilot)
-            await user.until(lambda: user.app.partner)
+            await user.until(lambda: user.app.responder)
             yield user, model.engine
 
     return start
@@ -288,7 +288,7 @@ async def test_with_no_model_a_picker_leads_through_packing(monkeypatch, tiny):
         await user.sees("cut at the token limit · qwen35moe")
         await user.send("/model none.gguf")
         await user.sees("There is no file")
-        assert user.texts == ["Hi", "bcdef"] and user.app.partner, "a typo doesn't cost the loaded model"
+        assert user.texts == ["Hi", "bcdef"] and user.app.responder, "a typo doesn't cost the loaded model"
 
 
 @piloted

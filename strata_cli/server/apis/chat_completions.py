@@ -7,12 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from strata_cli.backend.pictures import Picture
+from strata_cli.base.pictures import Picture
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json, Message, Role, ToolCall, Turn
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import CallArguments, CallStart, Event, Finish, Progress, Reasoning, Score, Started, Text
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.events import (
+    CallArguments,
+    CallStart,
+    Event,
+    Finish,
+    Progress,
+    Reasoning,
+    Score,
+    Started,
+    Text,
+)
+from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
 from strata_cli.server.apis.fields import (
     MAX_TOOLS,

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from strata_cli.chat.conversation import Json
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import FinishReason
+from strata_cli.engine.types.events import FinishReason
 from strata_cli.server.apis.fields import MAX_CHOICES, Lenient, new_id, timings
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import Writer, frame

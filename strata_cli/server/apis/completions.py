@@ -10,8 +10,8 @@ from strata_cli.base.errors import RequestError
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import Event, Score
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.events import Event, Score
+from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
 from strata_cli.server.apis.fields import Count, Generation, copies, timings
 from strata_cli.server.exchange import Writer

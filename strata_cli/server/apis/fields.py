@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, model_validator
 
-from strata_cli.backend.pictures import Picture
-from strata_cli.backend.sampling import Sampling
 from strata_cli.base.errors import RequestError
+from strata_cli.base.pictures import Picture
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Json, Tool
-from strata_cli.engine.events import Finish, Score
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.events import Finish, Score
+from strata_cli.engine.types.request import Request
 
 MAX_CHOICES = 16
 MAX_TOOLS = 1024

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from strata_cli.backend.pictures import Picture
+from strata_cli.base.pictures import Picture
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json, Message, Role, ToolCall, Turn
-from strata_cli.chat.parsing.scanner import parse_json
+from strata_cli.chat.formats.scanner import parse_json
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import (
+from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
     CallStart,
@@ -22,7 +22,7 @@ from strata_cli.engine.events import (
     Started,
     Text,
 )
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.fields import (
     MAX_TOOLS,
     Conversing,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
-from strata_cli.chat.parsing.scanner import parse_json
+from strata_cli.chat.formats.scanner import parse_json
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.events import (
+from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
     CallStart,
@@ -19,7 +19,7 @@ from strata_cli.engine.events import (
     Score,
     Text,
 )
-from strata_cli.engine.request import Request
+from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.fields import answer_logprobs, new_id, timings
 from strata_cli.server.apis.responses_input import CUSTOM_INPUT, Body
 from strata_cli.server.errors import ApiError

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from strata_cli.backend.pictures import Picture
 from strata_cli.base.errors import RequestError
+from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import Json, Message, Role, Tool, ToolCall, Turn
 from strata_cli.server.apis.fields import (
     MAX_TOOLS,

@@ -1,0 +1,43 @@
+"""Whatever answers in a chat: a model loaded here, or one that a server already has."""
+
+from collections.abc import Iterator
+from typing import Protocol, Self
+
+from strata_cli.chat.chat_model import ChatModel
+from strata_cli.chat.conversation import Turn
+from strata_cli.engine.stream import EventStream
+from strata_cli.engine.types.events import Event
+
+
+class Replying(Protocol):
+    """Events that end in a Finish, even once cancelled."""
+
+    def __iter__(self) -> Iterator[Event]: ...
+    def cancel(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
+
+
+class Responder(Protocol):
+    name: str
+    context: int
+    sees_pictures: bool
+
+    def reply(self, turn: Turn) -> Replying:
+        """Raises StrataError if the turn is refused."""
+
+    def close(self) -> None: ...
+
+
+class LocalResponder:
+    def __init__(self, model: ChatModel) -> None:
+        self._model = model
+        self.name = model.name
+        self.context = model.engine.info.plan.context
+        self.sees_pictures = model.engine.info.sees_pictures
+
+    def reply(self, turn: Turn) -> Replying:
+        return EventStream(self._model.engine, self._model.prepare(turn))
+
+    def close(self) -> None:
+        self._model.close()

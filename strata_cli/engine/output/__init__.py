@@ -1,0 +1,1 @@
+"""From tokens to events: UTF-8, the parser protocol, stop strings and scores."""

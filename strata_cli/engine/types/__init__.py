@@ -1,0 +1,1 @@
+"""What crosses the boundary between the engine's process and its parent."""

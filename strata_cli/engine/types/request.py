@@ -1,0 +1,50 @@
+"""One sequence to generate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from strata_cli.base.errors import RequestError
+from strata_cli.base.pictures import Picture
+from strata_cli.base.sampling import Sampling
+from strata_cli.engine.output.parser import Parser
+
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """How to end the model's thinking for it."""
+
+    budget: int | None
+    wrap_up: str
+    closings: tuple[str, ...]  # the markup that ends it the first time, the second time, and so on
+    interruptions: frozenset[int] = frozenset()  # tokens that, like an end token, mean the model is done thinking
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None
+    stops: Sequence[str] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to give with each token's score
+    score_prompt: bool = False
+    parser: Callable[[], Parser] = Parser
+    thinking: Thinking | None = None
+    grammar: str | None = None  # in llguidance's Lark dialect. It applies once any thinking is over.
+    pictures: Sequence[Picture] = ()
+    turn_token: int | None = None  # starts each turn of a conversation, which is where a next request may branch off
+    streamed: bool = True  # if not, events are sent all at once, which spares the client's process waking per token
+
+    def __post_init__(self) -> None:
+        if not self.prompt:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if self.max_tokens is not None and self.max_tokens < 0:
+            raise RequestError(f"max_tokens must be 0 or more, not {self.max_tokens}.")
+        if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
+            raise RequestError(f"A request can have {MAX_STOPS} stop strings, of up to {MAX_STOP_LENGTH:,} characters.")
+        if not 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise RequestError(f"The number of top log-probabilities must be from 0 to {MAX_TOP_LOGPROBS}.")

@@ -1,0 +1,102 @@
+"""A llama context: the KV cache, divided among numbered slots, and the means to run tokens through it."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_cli.base.errors import EngineError
+from strata_cli.llama.library import llama, take_error
+from strata_cli.llama.threads import ThreadPool
+
+Floats = NDArray[np.float32]
+State = NDArray[np.uint8]
+
+_PARTIAL_ONLY = 1
+_logits_address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)(
+    ("llama_get_logits_ith", llama._lib)
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one slot. Logits are computed for the last `outputs` of them."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int
+
+
+def view_floats(pointer: Any, count: int) -> Floats:
+    floats = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float * count)).contents
+    return np.frombuffer(memoryview(floats), np.float32)
+
+
+class Context:
+    def __init__(self, model: int, parameters: Any, threads: ThreadPool) -> None:
+        self.handle = llama.llama_init_from_model(model, parameters)
+        if not self.handle:
+            raise EngineError(take_error())
+        self._threads = threads
+        threads.attach(self.handle)
+        self._memory = llama.llama_get_memory(self.handle)
+        self._batch = llama.llama_batch_ext_init(self.handle)
+        self._logit_views: dict[int, Floats] = {}
+        self._vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+    def close(self) -> None:
+        llama.llama_batch_ext_free(self._batch)
+        llama.llama_free(self.handle)
+
+    def decode(self, chunks: Sequence[Chunk], hidden: Floats | None = None) -> None:
+        """`hidden` has a row for each token, and is for a draft head."""
+        batch, position = self._batch, (llama.llama_pos * 4)()
+        llama.llama_batch_ext_clear(batch)
+        for chunk in chunks:
+            first_output = len(chunk.tokens) - chunk.outputs
+            for offset, token in enumerate(chunk.tokens):
+                index = llama.llama_batch_ext_add_token(batch, chunk.slot, token)
+                position[0] = chunk.position + offset
+                llama.llama_batch_ext_set_pos(batch, index, position)
+                if offset >= first_output:
+                    llama.llama_batch_ext_set_output_logits(batch, index, True)
+                if hidden is not None:
+                    row = hidden[index].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+                    llama.llama_batch_ext_set_embd_state(batch, index, llama.llama_embd(row, 1, hidden.shape[1]))
+        if self._threads.process(self.handle, batch) != 0:
+            raise EngineError(f"llama.cpp could not run the model: {take_error()}.")
+
+    def logits(self, index: int) -> Floats:
+        """Of the index-th token of the last batch. A view that the next batch overwrites."""
+        address = _logits_address(self.handle, index)
+        if (view := self._logit_views.get(address)) is None:
+            view = self._logit_views[address] = view_floats(address, self._vocabulary_size)
+        return view
+
+    def next_position(self, slot: int) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._memory, slot)) + 1
+
+    def truncate(self, slot: int, position: int) -> bool:
+        """Forgets from `position` on. False if a recurrent state can't go back that far."""
+        return bool(llama.llama_memory_seq_rm(self._memory, slot, position, -1))
+
+    def share(self, source: int, target: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def state_size(self, slot: int, *, partial: bool = False) -> int:
+        return int(llama.llama_state_seq_get_size_ext(self.handle, slot, partial * _PARTIAL_ONLY))
+
+    def save(self, slot: int, *, partial: bool = False) -> State:
+        """A partial state is only what can't be rewound: the recurrent state, or the sliding window."""
+        state = np.empty(self.state_size(slot, partial=partial), np.uint8)
+        pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        llama.llama_state_seq_get_data_ext(self.handle, pointer, state.size, slot, partial * _PARTIAL_ONLY)
+        return state
+
+    def restore(self, slot: int, state: State, *, partial: bool = False) -> bool:
+        pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        return bool(llama.llama_state_seq_set_data_ext(self.handle, pointer, state.size, slot, partial * _PARTIAL_ONLY))

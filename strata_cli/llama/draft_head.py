@@ -1,0 +1,77 @@
+"""A multi-token prediction (MTP) head: one extra layer that guesses the tokens after the next.
+
+It has a context of its own. Its input at each position is that position's token and the model's hidden state from
+the position before, so every batch that the model runs is mirrored into it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from strata_cli.base.errors import EngineError
+from strata_cli.llama.context import Chunk, Context, Floats, view_floats
+from strata_cli.llama.library import llama
+from strata_cli.llama.loader import Loader
+from strata_cli.planning.plan import MOST_OUTPUTS
+
+
+class DraftHead:
+    def __init__(self, target: Context, own: Context, width: int) -> None:
+        self.context = own
+        self._target = target
+        self._width = width
+        self._rows: dict[int, tuple[int, Floats]] = {}  # by slot: the position and hidden states of its last chunk
+        llama.llama_set_embeddings_nextn(target.handle, True, False)
+        llama.llama_set_embeddings_nextn(own.handle, True, True)
+
+    def forget(self, slot: int) -> None:
+        self._rows.pop(slot, None)
+
+    def _prepare(self, slot: int, position: int) -> Floats:
+        """Makes the slot ready for a token at `position`, and returns the hidden state that goes with it."""
+        self.context.truncate(slot, position)
+        if self.context.next_position(slot) != position:
+            self.context.truncate(slot, 0)  # after a picture, which isn't mirrored, the head starts afresh
+        first, rows = self._rows.get(slot, (0, np.zeros((0, self._width), np.float32)))
+        # After a prefix is reused, this one state is unknown. That costs a guess at most: drafts are verified.
+        known = 0 < position - first <= len(rows)
+        return rows[position - first - 1 : position - first] if known else np.zeros((1, self._width), np.float32)
+
+    def mirror(self, chunks: Sequence[Chunk]) -> None:
+        total = sum(len(chunk.tokens) for chunk in chunks)
+        states = view_floats(llama.llama_get_embeddings_nextn(self._target.handle), total * self._width)
+        states, inputs = states.reshape(total, self._width), []
+        for chunk in chunks:
+            rows, states = states[: len(chunk.tokens)], states[len(chunk.tokens) :]
+            inputs += [self._prepare(chunk.slot, chunk.position), rows[:-1]]
+            kept = max(chunk.outputs, 1)
+            self._rows[chunk.slot] = (chunk.position + len(rows) - kept, rows[-kept:].copy())
+        self.context.decode([Chunk(c.slot, c.position, c.tokens, 0) for c in chunks], np.concatenate(inputs))
+
+    def guesses(self, slot: int, position: int, token: int) -> Iterator[tuple[int, float]]:
+        """The tokens that may follow `token`, each with the head's confidence. Each costs one run of the head."""
+        hidden = self._prepare(slot, position)
+        while True:
+            self.context.decode([Chunk(slot, position, [token], 1)], hidden)
+            logits = self.context.logits(0)
+            token, position = int(logits.argmax()), position + 1
+            pointer = llama.llama_get_embeddings_nextn_ith(self.context.handle, 0)
+            hidden = view_floats(pointer, self._width).reshape(1, -1).copy()
+            yield token, float(1 / np.exp(logits[logits > logits[token] - 12] - logits[token]).sum())
+
+
+def load_head(loader: Loader, target_model: int, target: Context, undo: ExitStack) -> DraftHead:
+    draft = loader.spec.draft
+    model = loader.load_weights([draft], undo, with_head=True) if draft else target_model
+    sizes = [
+        (llama.llama_model_n_embd_out(each), llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(each)))
+        for each in (model, target_model)
+    ]
+    if sizes[0] != sizes[1]:
+        raise EngineError(f"{draft} was made for another model.\nPass this model's MTP head, or leave out --mtp.")
+    parameters = loader.context_parameters()
+    parameters.ctx_type, parameters.ctx_other = llama.LLAMA_CONTEXT_TYPE_MTP, target.handle
+    parameters.n_ubatch = max(parameters.n_batch // 4, MOST_OUTPUTS)
+    parameters.n_ctx += 256  # guesses for one slot stay in its cache while the next slot drafts
+    return DraftHead(target, loader.open_context(model, parameters, undo), sizes[0][0])

@@ -1,0 +1,60 @@
+"""One-off native work, done in a child process so that it can be interrupted and can't take Strata down."""
+
+import importlib
+import queue
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from strata_cli.base.child import Child, connect_to_parent, leave
+from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.progress import Reporter
+from strata_cli.planning.machine import Machine
+
+
+def run_isolated(purpose: str, function: str, *arguments: object) -> Any:
+    """Calls a function of isolated_calls.py in a child."""
+    child = Child(__name__)
+    try:
+        child.channel.send((function, arguments))
+        for result in child.channel:
+            if isinstance(result, StrataError):
+                raise result
+            return result
+        raise EngineError(f"llama.cpp stopped while {purpose}: {child.cause_of_death()}.")
+    finally:
+        child.kill()
+
+
+def quantize(source: Path, target: Path, file_type: int, reporter: Reporter) -> None:
+    with reporter.task("Quantizing"):
+        run_isolated("quantizing", "quantize", source, target, file_type)
+
+
+def find_machine(rpc: str | None) -> Machine:
+    machine: Machine = run_isolated("looking for GPUs", "inspect", rpc).machine
+    return machine
+
+
+def may_have_gpus(rpc: str | None) -> bool:
+    """Without the half second that it takes to start llama.cpp and ask."""
+    libraries = (file.name for file in metadata.files("llama-cpp-python") or ())
+    return bool(rpc) or any(
+        re.search("ggml-(cuda|vulkan|metal|hip|sycl|musa).*[.](so|dll|dylib)", name) for name in libraries
+    )
+
+
+def _serve() -> None:
+    requests: queue.SimpleQueue[tuple[str, tuple[object, ...]]] = queue.SimpleQueue()
+    parent = connect_to_parent(requests.put)
+    function, arguments = requests.get()
+    try:
+        parent.send(getattr(importlib.import_module("strata_cli.llama.isolated_calls"), function)(*arguments))
+    except StrataError as error:
+        parent.send(error)
+    leave()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,63 @@
+"""Starts llama.cpp in this process, and keeps its log for error messages."""
+
+import ctypes
+import re
+import sys
+from collections import Counter, deque
+from typing import Any
+
+import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from strata_cli.base.errors import EngineError
+
+PINNED_VERSION = "0.3.38"
+_ERROR_LEVEL = 4
+
+# The bindings' own annotations don't describe what ctypes accepts, so they are used untyped.
+llama: Any = llama_cpp.llama_cpp
+
+_BUFFER_LINE = re.compile(rb"(\S+) +(model|KV|RS|compute|MoE cache) (?:buffer )?size = +([0-9.]+) MiB")
+
+# llama.cpp's log callback is one per process.
+_errors: deque[str] = deque(maxlen=8)
+allocations: Counter[str] = Counter()  # bytes by buffer type and use, such as "CUDA0 KV"
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def on_log(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        line = text.decode(errors="replace").strip()
+        _errors.append(line)
+        print(line, file=sys.stderr, flush=True)  # the parent quotes this if the process then aborts
+    elif match := _BUFFER_LINE.search(text):
+        allocations[f"{match[1].decode()} {match[2].decode()}"] += int(float(match[3]) * 2**20)
+
+
+def take_error() -> str:
+    """The first error that llama.cpp has logged since the last call: later ones only repeat that it failed."""
+    first = _errors[0] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return re.sub(r"^\w+: (error loading model: )?", "", first).rstrip(".")
+
+
+class Library:
+    def __init__(self) -> None:
+        if llama_cpp.__version__ != PINNED_VERSION:
+            raise EngineError(
+                f"Strata needs llama-cpp-python {PINNED_VERSION}, and {llama_cpp.__version__} is installed.\n"
+                f"Run `pip install llama-cpp-python=={PINNED_VERSION}`."
+            )
+        llama.llama_log_set(on_log, None)
+        # The wheel has each library under several names, and each copy would have a registry of its own. So ggml is
+        # reached through llama.cpp, which is made global so that Strata's kernels can find the same functions.
+        self._handles = [ctypes.CDLL(llama._lib._name, ctypes.RTLD_GLOBAL)]
+        if sys.platform == "win32":  # a library there doesn't show its dependencies' functions, and has one name
+            self._handles += [load_shared_library(name, llama._base_path) for name in ("ggml", "ggml-base", "ggml-cpu")]
+        llama.llama_backend_init()
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Calls a ggml function that the bindings lack. Pass pointers as c_void_p."""
+        function = next(getattr(handle, name) for handle in self._handles if hasattr(handle, name))
+        function.restype = result
+        return function(*arguments)

@@ -1,0 +1,71 @@
+import textwrap
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from strata_cli.base.sampling import Sampling, recommended_sampling, with_defaults
+from strata_cli.packs.packer import STARTER_MODEL
+from tests.support.engines import complete, load, mean_kl_divergence, spec_of
+from tests.support.logits import logits_of
+
+
+def test_granite_is_as_close_to_its_f16_as_stock_ggml_is(granite, packed):
+    with open(textwrap.__file__, encoding="utf-8") as source:
+        text = source.read()
+    exact, quantized = packed(STARTER_MODEL, "--quant", "F16"), packed(STARTER_MODEL, "--quant", "Q4_K_M")
+    reference = logits_of(spec_of(exact, backend="ggml"), text, 64, 2048)[0]
+    ours, theirs = (
+        mean_kl_divergence(reference, logits_of(spec_of(quantized, backend=backend), text, 64, 2048)[0])
+        for backend in ("strata", "ggml")
+    )
+    print(f"KL from F16: Strata {ours:.5f}, ggml {theirs:.5f}")
+    assert 0 < ours < 1.1 * theirs
+
+
+def test_routing_is_counted_for_each_expert(granite):
+    with load(granite, spec=0) as model:
+        complete(model, [5], max_tokens=10, ignore_eos=True)
+        routing = np.array(model.engine.status(with_routing=True).routing)
+    assert routing.shape == (24, 32) and (routing.sum(axis=1) == 10 * 8).all() and routing.max() <= 10
+
+
+@pytest.mark.parametrize("with_kernels", [True, False])
+def test_sampling_follows_its_options(with_kernels):
+    from strata_cli.llama.kernels import Kernels
+    from strata_cli.llama.library import Library
+    from strata_cli.llama.sampler import Sampler
+
+    kernels = Kernels(Library()) if with_kernels else None
+    logits = np.random.default_rng(0).normal(-30, 1, 5003).astype(np.float32)
+    logits[[5002, 17, 2500, 0]] = np.log([0.5, 0.3, 0.15, 0.05])
+
+    def draw(count, prompt=(), bias=None, allowed=None, **options):
+        sampling = Sampling(
+            **{"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0, "repeat_penalty": 1, "seed": 3, **options}
+        )
+        sampler, tokens = Sampler(sampling, logits.size, prompt, bias or {}, kernels), []
+        for _ in range(count):
+            tokens.append(sampler.sample(logits, allowed))
+            sampler.accept(tokens[-1])
+        sampler.close()
+        return tokens
+
+    counts = Counter(draw(4000))
+    assert [counts[token] / 4000 for token in (5002, 17, 2500, 0)] == pytest.approx([0.5, 0.3, 0.15, 0.05], abs=0.03)
+    assert draw(50) == draw(50) == draw(50, top_k=0) != draw(50, seed=4)
+    assert set(draw(300, top_k=2)) == set(draw(300, top_p=0.7)) == set(draw(300, min_p=0.5)) == {5002, 17}
+    assert draw(3, temperature=0) == [5002] * 3
+    assert draw(4, temperature=0, presence_penalty=2) == [5002, 17, 2500, 5002]
+    assert draw(1, [5002], temperature=0, presence_penalty=2) == [5002], "OpenAI's penalties ignore the prompt"
+    assert draw(1, [5002], temperature=0, repeat_penalty=2) == [17]
+    assert set(draw(20, bias={9: 100})) == {9} and 5002 not in draw(50, bias={5002: -np.inf})
+    assert set(draw(20, allowed=np.arange(5003) == 44)) == {44}
+
+
+def test_a_models_recommended_sampling_fills_in_what_a_request_leaves_out():
+    defaults = recommended_sampling(
+        {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 7}
+    )
+    filled = with_defaults(Sampling(temperature=0), defaults)
+    assert (filled.temperature, filled.top_k, filled.top_p) == (0, 20, 0.95)

@@ -1,0 +1,229 @@
+"""Granite on the disk tier and on RPC devices, which stand in for GPUs."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.bench.calibration import Trial, choose
+from strata_cli.engine.types.events import FinishReason
+from strata_cli.planning.plan import DISK, GIB, MIB, RAM, Part
+from strata_cli.planning.profile import model_name, write_profile
+from tests.support.engines import complete, load, mean_kl_divergence, spec_of
+from tests.support.logits import logits_of
+from tests.support.program import ROOT, fails, serving, succeeds
+from tests.support.rig import Rig
+from tests.support.rpc_device import free_port, rpc_device
+
+TEXT = (ROOT / "LICENSE").read_text()
+PROMPT = "A short history of the bicycle:"
+PROCESS_BYTES = 150 * MIB  # Python, llama.cpp and the vocabulary, for which the plan keeps a reserve
+
+
+@pytest.fixture(scope="module")
+def on_cpu(granite):
+    return logits_of(spec_of(granite), TEXT, 2, 96)[0]
+
+
+@pytest.fixture(scope="module")
+def forty_percent(granite):
+    return 0.4 * spec_of(granite).shape.expert_bytes
+
+
+def planned_ram(plan):
+    return plan.total(RAM) - plan.size(Part.PREFIX_CACHE)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_gpu_cache_agrees_with_the_cpu_with_hits_uploads_and_cpu_misses(granite, on_cpu, forty_percent, devices):
+    with rpc_device() as (first, _), rpc_device() as (second, _):
+        options = {"rpc": ",".join([first, second][:devices]), "tensor_split": ",".join("1" * devices)}
+        spec = spec_of(granite, expert_cache=str(int(forty_percent / MIB)), pcie_frac=0.5, threads=1, **options)
+        logits, counters, (hits, misses, left_to_cpu) = logits_of(spec, TEXT, 2, 96)
+    assert mean_kl_divergence(on_cpu, logits) < 0.01
+    assert hits > 0 and misses > left_to_cpu > 0
+    assert counters["routes"] >= left_to_cpu, "Strata's kernels compute the CPU's share"
+
+
+def test_a_ram_budget_changes_no_output_and_holds(granite, forty_percent):
+    with load(granite, spec=0) as model:
+        expected = complete(model, PROMPT * 8, max_tokens=12)
+    with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
+        reply, plan, status = complete(model, PROMPT * 8, max_tokens=12), model.engine.info.plan, model.engine.status()
+    assert reply.scores == expected.scores
+    assert plan.size(Part.EXPERTS, DISK) > 0 and status.tiers["disk_misses"] > 0
+    assert 0 < reply.finish.expert_hit_rate < 1 == expected.finish.expert_hit_rate
+    assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
+
+
+def test_reading_ahead_foresees_misses_and_wastes_under_a_twentieth(home, granite, forty_percent):
+    shape = spec_of(granite).shape
+    with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
+        complete(model, PROMPT, max_tokens=64, ignore_eos=True)
+        counters = model.engine.status().tiers
+    missed = counters["disk_misses"] * shape.expert_bytes / shape.experts / len(shape.layers)
+    assert counters["foreseen_misses"] > counters["disk_misses"] / 4
+    assert missed <= counters["disk_bytes"] < 1.05 * missed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it swaps a file descriptor")
+def test_a_read_error_fails_the_request_and_the_engine_goes_on(home, tiny):
+    with Rig(tiny, ram_budget_gib=0.6 * spec_of(tiny).shape.expert_bytes / GIB) as rig, open(os.devnull) as empty:
+        (descriptor,) = (file.fd for file in psutil.Process().open_files() if file.path == str(tiny))
+        working = os.dup(descriptor)
+        os.dup2(empty.fileno(), descriptor)
+        failed = rig.finish(rig.ask("abc", max_tokens=3))
+        os.dup2(working, descriptor)
+        os.close(working)
+        later = rig.finish(rig.ask("abc", max_tokens=3))
+    assert failed.finish.reason is FinishReason.FAILED and not failed.finish.refused and not failed.text
+    assert "can't read an expert" in failed.finish.detail
+    assert later.text == "def" and later.finish.cached_tokens == 0
+
+
+def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):
+    with rpc_device() as (endpoint, _):
+        options = {
+            "rpc": endpoint,
+            "expert_cache": str(int(forty_percent / MIB)),
+            "pcie_frac": 0.5,
+            "threads": 1,
+            "spec": 0,
+        }
+        with load(granite, **options) as model:
+            expected = complete(model, PROMPT, max_tokens=16)
+        with load(granite, ram_budget_gib=forty_percent / GIB, **options) as model:
+            reply, plan, status = complete(model, PROMPT, max_tokens=16), model.engine.info.plan, model.engine.status()
+    assert reply.scores == expected.scores and status.tiers["disk_misses"] > 0
+    assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
+    assert 0 < reply.finish.expert_hit_rate < 1 and reply.finish.experts.gpu > 0
+    assert not model.engine.spec.profile.exists(), "llama.cpp's cache hides the busy experts"
+
+
+@pytest.mark.parametrize("options", [{"max_context": 4096}, {"max_context": 8192, "kv": "int8"}])
+@pytest.mark.parametrize("name", ["granite", "smol"])
+def test_the_plan_is_within_a_tenth_of_what_is_allocated(request, name, options):
+    with load(request.getfixturevalue(name), **options) as model:
+        info = model.engine.info
+    # llama.cpp reports the span of the file that each buffer type maps, and those overlap.
+    buffers = sum(size for buffer, size in info.allocated.items() if not buffer.endswith("model"))
+    assert planned_ram(info.plan) == pytest.approx(buffers + request.getfixturevalue(name).stat().st_size, rel=0.1)
+
+
+def test_the_plan_for_a_gpu_is_within_a_tenth_too(granite, forty_percent):
+    with (
+        rpc_device() as (endpoint, _),
+        load(granite, rpc=endpoint, max_context=4096, expert_cache=str(int(forty_percent / MIB))) as model,
+    ):
+        info = model.engine.info
+    assert info.plan.total("RPC0") == pytest.approx(
+        sum(size for name, size in info.allocated.items() if "RPC" in name), rel=0.1
+    )
+
+
+def test_an_unreachable_or_lost_device_is_a_clear_error(tiny):
+    assert "Can't reach the RPC device" in fails("chat", tiny, "-p", "Hi", "--rpc", f"127.0.0.1:{free_port()}")
+    with rpc_device() as (endpoint, process), load(tiny, rpc=endpoint) as model:
+        assert complete(model, "abc", max_tokens=3).text == "def"
+        assert model.engine.info.plan.size(Part.EXPERTS, "RPC0"), "experts that fit stay on the GPU for good"
+        process.kill()
+        finish = complete(model, "xyz", max_tokens=3).finish
+        assert finish.reason is FinishReason.FAILED and "RPC" in finish.detail
+        with pytest.raises(EngineError, match="Can't reach"):
+            complete(model, "abc", max_tokens=3)
+
+
+def test_stratas_gpu_cache_falls_back_with_a_message_where_there_is_no_cuda(tiny):
+    with rpc_device() as (endpoint, _), load(tiny, rpc=endpoint, expert_cache="1", expert_engine="strata") as model:
+        assert model.engine.info.expert_engine == "llama" and "needs CUDA devices" in model.engine.info.notices[0]
+        assert complete(model, "abc", max_tokens=3).text == "def"
+
+
+def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
+    from strata_cli.llama import model as module
+
+    real, contexts = module.Context, []
+
+    def short_of_memory(handle, parameters, pool):
+        contexts.append(parameters.n_ctx)
+        if parameters.n_ctx > 40_000:
+            raise EngineError("failed to allocate buffer for kv cache")
+        return real(handle, parameters, pool)
+
+    monkeypatch.setattr(module, "Context", short_of_memory)
+    spec = spec_of(granite)
+    if psutil.virtual_memory().available < 8 * GIB:
+        pytest.skip("too little RAM for the largest context")
+    model = module.Model(replace(spec, options=replace(spec.options, max_context=None)), lambda _: None)
+    model.context.close()
+    assert contexts[0] == 65_536 and model.plan.context == contexts[-1] <= 32_768
+    assert "Memory ran out" in model.info().notices[0]
+
+
+def test_calibration_runs_at_the_first_start_on_a_gpu_and_is_remembered(home, tiny):
+    with rpc_device() as (endpoint, _):
+        flags = (tiny, "--rpc", endpoint, "--expert-cache", 1, "--max-context", 512, "--threads", 1)
+        assert "Calibrating (Ctrl+C skips it)" in succeeds("chat", *flags, "-p", "a", "--max-tokens", 2).stderr
+        result = json.loads(succeeds("bench", *flags, "--calibrate", "--json").stdout)
+        again = succeeds("chat", *flags, "-p", "a", "--max-tokens", 2).stderr
+    assert len(result["trials"]) == 5 and "Calibrating" not in again and f"--pcie-frac {result['pcie_frac']:g}" in again
+    assert "nothing to calibrate" in fails("bench", tiny, "--calibrate")
+
+
+def test_stratas_gpu_cache_is_chosen_only_where_it_clearly_wins():
+    llama = [Trial("llama", 0.1, 30), Trial("llama", 0.6, 40)]
+    assert [choose([*llama, Trial("strata", None, speed)]).engine for speed in (20, 40.5, 50)] == [
+        "llama",
+        "llama",
+        "strata",
+    ]
+    assert choose(llama).pcie_frac == 0.6
+
+
+def test_a_profile_must_fit_the_model(tiny, tmp_path):
+    path, name = tmp_path / "profile.json", model_name(spec_of(tiny).shards.header)
+    write_profile(path, name, [[1] * 8] * 4)
+    load(tiny, expert_profile=path).close()
+    for owner, experts, problem in (
+        (name, 7, "4 layers of 8 experts"),
+        ("qwen35moe Other", 8, "is for qwen35moe Other"),
+    ):
+        write_profile(path, owner, [[1] * experts] * 4)
+        with pytest.raises(StrataError, match=problem):
+            load(tiny, expert_profile=path)
+
+
+def test_the_saved_profile_warms_ram_at_the_next_start(home, granite, forty_percent):
+    replies = []
+    for _ in range(2):
+        with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
+            replies.append(complete(model, "Rain", max_tokens=2))
+    cold, warm = (reply.finish.experts for reply in replies)
+    assert replies[0].scores == replies[1].scores
+    assert warm.ram + warm.disk == cold.ram + cold.disk and warm.disk < cold.disk / 2
+
+
+@pytest.mark.parametrize(("stored", "kept"), [('{"format": 2}', True), ("{damaged", False)])
+def test_a_newer_profile_is_left_alone_and_a_damaged_one_replaced(home, tiny, stored, kept):
+    spec = spec_of(tiny)
+    spec.profile.write_text(stored)
+    with load(tiny, ram_budget_gib=0.9 * spec.shape.expert_bytes / GIB) as model:
+        assert complete(model, "abc", max_tokens=3).text == "def"
+    assert (spec.profile.read_text() == stored) == kept
+
+
+def test_routes_by_tier_and_bytes_read_reach_the_metrics_and_the_log(home, granite, forty_percent):
+    shape = spec_of(granite).shape
+    with serving(granite, "--ram-budget-gib", forty_percent / GIB, "--max-context", 512, "--spec", 0) as server:
+        server.ok("/v1/completions", prompt=[500], max_tokens=8, ignore_eos=True)
+        metrics = server.metrics()
+        line = next(line for line in server.log().splitlines() if "from_disk=" in line)
+    ram, disk = (metrics[f'strata_expert_routes_total{{tier="{tier}"}}'] for tier in ("ram", "disk"))
+    read = metrics['strata_expert_moved_bytes_total{tier="disk"}']
+    assert ram > 0 and ram + disk == 8 * len(shape.layers) * shape.experts_used
+    assert read == pytest.approx(disk * shape.expert_bytes / shape.experts / len(shape.layers), rel=0.05)
+    assert f"gpu=0 ram={ram:.0f} disk={disk:.0f} to_gpu=0.0MB from_disk={read / 1e6:.1f}MB" in line

@@ -1,0 +1,121 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.options import EngineOptions
+from strata_cli.packs.header import Header, LongArray, TensorInfo
+from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
+from strata_cli.planning.plan import DISK, GIB, MIB, RAM, DoesNotFitError, Part, make_plan
+from strata_cli.planning.shape import model_shape
+
+GB = 10**9
+SIZES = {"Q2_0": (66, 34), "IQ2_XS": (68, 36), "IQ3_XXS": (76, 43), "IQ3_S": (84, 50)}  # in all, and experts
+
+
+def flagship(quant):
+    """Its published geometry."""
+    total, experts = SIZES[quant]
+    sizes = {"token_embd.weight": 0.45 * GB, "output.weight": 0.52 * GB, "per_layer_token_embd.weight": 28.8 * GB}
+    dense = (total - experts) * GB - sum(sizes.values())
+    for layer in range(48):
+        sizes[f"blk.{layer}.{'attn_q' if layer % 4 == 3 else 'ssm_out'}.weight"] = dense / 48
+        sizes |= {f"blk.{layer}.ffn_{name}_exps.weight": experts * GB / 48 / 3 for name in ("gate", "up", "down")}
+    settings = {
+        "block_count": 48, "context_length": 262_144, "embedding_length": 2560, "expert_count": 512,
+        "expert_used_count": 10, "expert_feed_forward_length": 640, "attention.head_count": 24,
+        "attention.head_count_kv": 2, "attention.key_length": 256, "attention.indexer.key_length": 128,
+        "ssm.inner_size": 6144, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.conv_kernel": 4,
+        "hyper_connection.count": 4,
+    }  # fmt: skip
+    metadata = {"general.architecture": "qwen4exp", "tokenizer.ggml.tokens": LongArray(248_320)}
+    metadata |= {f"qwen4exp.{key}": value for key, value in settings.items()}
+    return model_shape(
+        [Header(metadata, tuple(TensorInfo(n, (1,), "", 0, int(s)) for n, s in sizes.items()), 0)], None, 9 * 10**8
+    )
+
+
+def machine(ram, *vram, name="CUDA"):
+    return Machine(
+        int(ram * GB),
+        8,
+        tuple(Gpu(f"{name}{n}", "card", int(size * GB), int(size * GB)) for n, size in enumerate(vram)),
+    )
+
+
+def test_the_flagships_recurrent_state_is_112_mib_a_sequence():
+    assert sum(layer.state_bytes for layer in flagship("Q2_0").layers) // MIB == 112
+
+
+@pytest.mark.parametrize(("quant", "vram", "ram"), list(itertools.product(SIZES, [(12,), (24,), (24, 24)], [32, 64])))
+def test_flagship_plans_place_everything_and_exceed_nothing(quant, vram, ram):
+    shape, pc = flagship(quant), machine(ram, *vram)
+    plan = make_plan(shape, pc, EngineOptions())
+    assert plan.total(RAM) <= pc.ram - 512 * MIB
+    assert all(plan.total(gpu.name) <= gpu.free - 768 * MIB for gpu in pc.gpus)
+    assert plan.size(Part.EXPERTS) == shape.expert_bytes and plan.size(Part.TABLE) == shape.table_bytes
+    assert plan.gpu_layers == 49 and plan.context >= 8192 and 2048 <= plan.prefill <= 8192
+    assert not plan.experts_on_host or all(plan.size(Part.EXPERT_CACHE, gpu.name) > GB for gpu in pc.gpus)
+    assert (plan.size(Part.EXPERTS, DISK) > 0) == (ram == 32 and plan.experts_on_host)
+    assert plan.pinned == (ram == 64 and plan.experts_on_host) or quant == "IQ3_S"
+    assert not plan.pinned or plan.total(RAM) + 4 * GIB <= pc.ram
+    assert not (plan.size(Part.TABLE, RAM) and plan.size(Part.EXPERTS, DISK)), "experts come before the table"
+
+
+def test_options_move_memory_as_they_say():
+    shape, pc = flagship("Q2_0"), machine(128, 24)
+
+    def plan(**options):
+        return make_plan(shape, pc, EngineOptions(**{"max_context": 32_768, "prefill": 2048, **options}))
+
+    assert plan().size(Part.TABLE, RAM) and plan(ple_io="disk").size(Part.TABLE, DISK)
+    assert plan(kv="int8").size(Part.KV) == plan().size(Part.KV) * 34 // 64
+    assert plan(spec=0).size(Part.STATE) * 4 == plan().size(Part.STATE)
+    assert plan(expert_cache="1000").size(Part.EXPERT_CACHE) == 1000 * MIB and not plan(expert_cache="off").size(
+        Part.EXPERT_CACHE
+    )
+    assert plan().size(Part.EXPERT_CACHE) - plan(vram_reserve_mib=1768).size(Part.EXPERT_CACHE) == 1000 * MIB
+    assert plan(ram_budget_gib=10).size(Part.EXPERTS, RAM) == 10 * GIB
+
+
+def test_layers_follow_the_split_and_overflow_to_the_cpu():
+    shape = flagship("Q2_0")
+    assert make_plan(shape, machine(64, 24, 24), EngineOptions(tensor_split="3,1")).homes.count("CUDA1") == 12
+    small = make_plan(shape, machine(64, 5), EngineOptions())
+    assert 0 < small.gpu_layers < 49 and small.homes[0] == RAM and small.total("CUDA0") <= 5 * GB
+    with pytest.raises(StrataError, match="3 shares for 2 GPUs"):
+        make_plan(shape, machine(64, 24, 24), EngineOptions(tensor_split="1,1,1"))
+
+
+def test_an_integrated_gpu_takes_its_memory_from_ram():
+    pc = Machine(32 * GB, 8, (Gpu("MTL0", "chip", 24 * GB, 24 * GB, integrated=True),))
+    plan = make_plan(flagship("Q2_0"), pc, EngineOptions())
+    assert plan.total(RAM) + plan.total("MTL0") <= 32 * GB and not plan.size(Part.EXPERT_CACHE)
+
+
+def test_what_does_not_fit_says_by_how_much_and_what_would():
+    shape = flagship("Q2_0")
+    with pytest.raises(DoesNotFitError, match=r"needs \d+\.\d GB more than RAM(.|\n)*would fit with --ple-io disk"):
+        make_plan(shape, machine(32), EngineOptions(ple_io="ram"))
+    with pytest.raises(DoesNotFitError, match=r"more than CUDA0(.|\n)*would fit with --expert-cache auto"):
+        make_plan(shape, machine(64, 12), EngineOptions(expert_cache="20000"))
+    with pytest.raises(DoesNotFitError, match="smaller quantization"):
+        make_plan(shape, machine(4), EngineOptions())
+    with pytest.raises(StrataError, match=r"at least 1\.32"):
+        make_plan(shape, machine(32), EngineOptions(ram_budget_gib=0.5))
+
+
+def test_the_context_stays_within_the_models_own_unless_it_is_scaled():
+    shape = replace(flagship("Q2_0"), trained_context=4096)
+    assert make_plan(shape, machine(128), EngineOptions()).context == 4096
+    with pytest.raises(StrataError, match="--rope-scale 3"):
+        make_plan(shape, machine(128), EngineOptions(max_context=10_000))
+    assert make_plan(shape, machine(128), EngineOptions(rope_scale=4)).context == 16_384
+
+
+def test_a_containers_limits_are_honoured(tmp_path):
+    (tmp_path / "memory.max").write_text("300000000\n")
+    (tmp_path / "memory.stat").write_text("anon 100000000\nfile 150000000\n")
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    assert (available_ram(tmp_path), usable_cores(tmp_path)) == (200_000_000, 1)
