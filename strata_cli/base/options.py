@@ -41,6 +41,21 @@ def _endpoints(value: Any) -> str:
     return ",".join(items)
 
 
+def _seconds(value: Any) -> str:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *([smh]?)", str(value).strip().lower())
+    if not match:
+        raise ValueError("it should be a number of seconds, or a time such as 90s, 10m or 2h")
+    return str(float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1))
+
+
+def _origins(value: Any) -> str:
+    """As a browser sends them: in lower case, with no path and no default port."""
+    items = [item.lower().removesuffix("/") for item in _items(value)]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", i) for i in items):
+        raise ValueError("it should be an origin such as https://chat.example.com, or several with commas between")
+    return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", item) for item in items)
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     max_context: int | None = option(
@@ -49,10 +64,24 @@ class EngineOptions:
     threads: int | None = option(None, "Engine", "N", "CPU threads. Default: one per core.", ge=1, le=512)
     backend: Literal["strata", "ggml"] = option("strata", "Engine", "strata|ggml", "Whose kernels run on the CPU.")
     kv: Literal["f16", "int8", "q4"] = option("f16", "Engine", "f16|int8|q4", "Precision of the KV cache.")
+    kv_resident: int | None = option(
+        None, "Engine", "N", "Tokens of the KV cache kept in VRAM; the rest stay in RAM. Default: all.", ge=0, le=2**24
+    )
     prefill: int | None = option(None, "Engine", "N", "Prompt tokens read per step.", ge=1, le=32_768)
     parallel: int = option(4, "Engine", "N", "Requests generated at once.", ge=1, le=64)
     prefix_cache_mib: int | None = option(
         None, "Engine", "N", "RAM for parked conversations. Default: what is spare, up to 4,096.", ge=0
+    )
+    disk_cache_gib: float | None = option(
+        None,
+        "Engine",
+        "G",
+        "Disk for saved conversations; 0 is off. Default: a tenth of what is free, up to 20.",
+        ge=0,
+        le=2**20,
+    )
+    stall_timeout: float = option(
+        600, "Engine", "S", "Replace an engine that makes no progress for this long; 0 is never.", _seconds, le=10**7
     )
     chat_template: Path | None = option(None, "Engine", "FILE", "A Jinja template to use in place of the model's.")
     mmproj: Path | None = option(None, "Engine", "FILE", "A vision projector, for pictures.")
@@ -93,3 +122,9 @@ class ServerOptions:
     port: int = option(8080, "Server", "N", "The port to listen on; 0 picks a free one.", ge=0, le=65_535)
     api_key: str | None = option(None, "Server", "K", "Require this key of every request.")
     queue: int = option(64, "Server", "N", "Requests that may wait their turn before more get 429.", ge=0, le=100_000)
+    allow_origin: str | None = option(
+        None, "Server", "URL[,...]", "Web pages on other hosts that may call the server.", _origins
+    )
+    idle_unload: float = option(
+        0, "Server", "S", "Free the model's memory after this long with no request; 0 is never.", _seconds, le=10**7
+    )
