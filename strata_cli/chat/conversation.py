@@ -53,11 +53,14 @@ class Tool:
 class Turn:
     messages: Sequence[Message]
     continues: bool = False  # the last message is the assistant's, and the reply goes on from it
-    tools: Sequence[Tool] = ()
+    tools: Sequence[Tool] = ()  # listed at the prompt's start
+    loaded_tools: Sequence[Tool] = ()  # defined by a message, so that finding one leaves the prompt's start alone
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None
+    allowed_tools: frozenset[str] | None = None  # the others stay in the prompt, and can't be called
     parallel_calls: bool = True
     schema: Json | None = None
+    grammar: str | None = None  # of the answer, in place of a schema: a whole grammar in llguidance's Lark dialect
     effort: str | None = None  # one of EFFORTS, or None for the model's default
     thinking_budget: int | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -73,9 +76,10 @@ class Turn:
             raise RequestError("There are no messages. Send at least one.")
         if self.effort not in (None, *EFFORTS):
             raise RequestError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
-        if self.named_tool is not None and self.named_tool not in (tool.name for tool in self.tools):
-            raise RequestError(f"tool_choice names {self.named_tool!r}, which is not among the tools.")
-        if self.tool_choice == "required" and not self.tools:
+        names = {tool.name for tool in (*self.tools, *self.loaded_tools)}
+        if unknown := (self._chosen_names or frozenset()) - names:
+            raise RequestError(f"tool_choice names {min(unknown)[:128]!r}, which is not among the tools.")
+        if self.tool_choice == "required" and not self.callable_tools:
             raise RequestError("tool_choice requires a call, and there are no tools.")
         if len(self.pictures) > MAX_PICTURES:
             raise RequestError(f"A request can have up to {MAX_PICTURES} pictures. Leave out the older ones.")
@@ -89,5 +93,10 @@ class Turn:
         return self.named_tool is not None or self.tool_choice == "required"
 
     @property
+    def _chosen_names(self) -> frozenset[str] | None:
+        return self.allowed_tools if self.named_tool is None else frozenset([self.named_tool])
+
+    @property
     def callable_tools(self) -> list[Tool]:
-        return [t for t in self.tools if self.tool_choice != "none" and self.named_tool in (None, t.name)]
+        chosen = frozenset() if self.tool_choice == "none" else self._chosen_names
+        return [tool for tool in (*self.tools, *self.loaded_tools) if chosen is None or tool.name in chosen]
