@@ -17,23 +17,35 @@ enum class Type : int {
     F32 = 0,
     F16 = 1,
     Q4_0 = 2,
+    Q4_1 = 3,
     Q5_0 = 6,
+    Q5_1 = 7,
     Q8_0 = 8,
+    Q8_1 = 9,
+    Q2_K = 10,
     Q3_K = 11,
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    Q8_K = 15,
     IQ2_XXS = 16,
     IQ2_XS = 17,
     IQ3_XXS = 18,
+    IQ1_S = 19,
     IQ4_NL = 20,
     IQ3_S = 21,
     IQ2_S = 22,
     IQ4_XS = 23,
     I32 = 26,
     IQ1_M = 29,
+    BF16 = 30,
+    TQ1_0 = 34,
+    TQ2_0 = 35,
     MXFP4 = 39,
+    NVFP4 = 40,
+    Q1_0 = 41,
     Q2_0 = 42,
+    F8_E4M3 = 43,
     Count = 44,
 };
 
@@ -43,11 +55,17 @@ enum class Op : int {
     AddId = 3,
     Mul = 6,
     Div = 7,
+    Sqr = 8,
+    Log = 10,
     SumRows = 14,
+    Repeat = 19,
+    Concat = 21,
     RmsNorm = 24,
     MulMat = 28,
     MulMatId = 29,
     Scale = 31,
+    Cpy = 33,
+    Cont = 34,
     Reshape = 35,
     View = 36,
     Permute = 37,
@@ -57,14 +75,21 @@ enum class Op : int {
     SoftMax = 43,
     Rope = 45,
     Clamp = 47,
+    Pool1d = 57,
     Argsort = 66,
     FlashAttention = 71,
+    SsmConv = 73,
+    GatedDeltaNet = 83,
+    HyperPre = 86,
+    HyperPost = 87,
     Unary = 89,
     Custom = 93,
     Glu = 98,
+    Count = 101,
 };
 
-enum class GluOp : int { SwiGlu = 2, SwiGluOai = 3 };
+enum class UnaryOp : int { Tanh = 4, Relu = 6, Sigmoid = 7, Gelu = 8, Silu = 10 };
+enum class GluOp : int { ReGlu = 0, GeGlu = 1, SwiGlu = 2, SwiGluOai = 3, SwiGluClamp = 6 };
 enum class Status : int { AllocationFailed = -2, Success = 0 };
 enum class DeviceType : int { Cpu = 0, Gpu = 1, IntegratedGpu = 2, Accelerator = 3 };
 
@@ -120,6 +145,24 @@ struct Graph {
     HashSet visited_hash_set;
     int order;
     uint64_t uid;
+};
+
+struct Plan {
+    size_t work_size;
+    uint8_t* work_data;
+    int n_threads;
+    ThreadPool* threadpool;
+    void* abort_callback[2];
+    bool use_ref;
+};
+
+struct ComputeParameters {
+    int ith;
+    int nth;
+    size_t wsize;
+    void* wdata;
+    ThreadPool* threadpool;
+    bool use_ref;
 };
 
 struct BufferType {

@@ -1,34 +1,11 @@
 // The library's C interface. A function that can fail returns the reason, or an empty string.
-#include <stdexcept>
-
 #include "cpu/candidates.h"
+#include "ggml/export.h"
 #include "ggml/host.h"
 #include "ggml/state.h"
 #include "tiers/counters.h"
 
-#ifdef _WIN32
-#define STRATA_EXPORT extern "C" __declspec(dllexport)
-#else
-#define STRATA_EXPORT extern "C" __attribute__((visibility("default")))
-#endif
-
 namespace strata::ggml {
-namespace {
-
-template <class Action>
-const char* attempt(Action action) {
-    static std::string reason;
-    try {
-        reason = action();
-    } catch (const std::bad_alloc&) {
-        reason = "can't allocate memory for experts";
-    } catch (const std::exception& error) {
-        reason = error.what();
-    }
-    return reason.c_str();
-}
-
-}  // namespace
 
 // ggml_backend_load calls this.
 STRATA_EXPORT Registry* ggml_backend_init() { return backend_registry(); }

@@ -9,7 +9,6 @@
 #endif
 
 namespace strata::ggml {
-namespace {
 
 void* find_symbol(const char* name) {
 #ifdef _WIN32
@@ -25,6 +24,8 @@ void* find_symbol(const char* name) {
     return dlsym(RTLD_DEFAULT, name);
 #endif
 }
+
+namespace {
 
 std::string mismatch(const Host& found) {
     if (std::strcmp(found.version(), kVersion) != 0) {
@@ -53,6 +54,7 @@ Host find_host() {
     bind(found.cpu_buffer_from_pointer, "ggml_backend_cpu_buffer_from_ptr");
     bind(found.cpu_set_threads, "ggml_backend_cpu_set_n_threads");
     bind(found.cpu_set_thread_pool, "ggml_backend_cpu_set_threadpool");
+    bind(found.graph_plan, "ggml_graph_plan");
     if (found.problem.empty()) found.problem = mismatch(found);
     if (found.problem.empty()) found.cpu_init();
     return found;

@@ -22,10 +22,14 @@ struct Host {
     Buffer* (*cpu_buffer_from_pointer)(void*, size_t);
     void (*cpu_set_threads)(Backend*, int);
     void (*cpu_set_thread_pool)(Backend*, ThreadPool*);
+    Plan (*graph_plan)(const Graph*, int threads, ThreadPool*);
 
     std::string problem;  // why this ggml can't be used; empty if it can
 };
 
 const Host& host();
+
+// Null if the loaded ggml does not export it.
+void* find_symbol(const char* name);
 
 }  // namespace strata::ggml

@@ -3,6 +3,7 @@
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
+#include "ggml-cpu/ggml-cpu-impl.h"
 #include "ggml-impl.h"
 
 namespace ours = strata::ggml;
@@ -16,22 +17,29 @@ namespace ours = strata::ggml;
 // clang-format off
 SAME(kBackendApiVersion, GGML_BACKEND_API_VERSION); SAME(kAllThreads, GGML_N_TASKS_MAX);
 SAME(kFlagOutput, GGML_TENSOR_FLAG_OUTPUT); SAME(kFlagCompute, GGML_TENSOR_FLAG_COMPUTE);
-SAME(GluOp::SwiGlu, GGML_GLU_OP_SWIGLU); SAME(GluOp::SwiGluOai, GGML_GLU_OP_SWIGLU_OAI);
 SAME(Status::AllocationFailed, GGML_STATUS_ALLOC_FAILED); SAME(Status::Success, GGML_STATUS_SUCCESS);
 SAME(DeviceType::Cpu, GGML_BACKEND_DEVICE_TYPE_CPU); SAME(DeviceType::Gpu, GGML_BACKEND_DEVICE_TYPE_GPU);
 SAME(DeviceType::IntegratedGpu, GGML_BACKEND_DEVICE_TYPE_IGPU); SAME(DeviceType::Accelerator, GGML_BACKEND_DEVICE_TYPE_ACCEL);
 
 #define TYPE(name) SAME(Type::name, GGML_TYPE_##name)
-TYPE(F32); TYPE(F16); TYPE(Q4_0); TYPE(Q5_0); TYPE(Q8_0); TYPE(Q3_K); TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K);
-TYPE(IQ2_XXS); TYPE(IQ2_XS); TYPE(IQ3_XXS); TYPE(IQ4_NL); TYPE(IQ3_S); TYPE(IQ2_S); TYPE(IQ4_XS); TYPE(I32);
-TYPE(IQ1_M); TYPE(MXFP4); TYPE(Q2_0); SAME(Type::Count, GGML_TYPE_COUNT);
+TYPE(F32); TYPE(F16); TYPE(Q4_0); TYPE(Q4_1); TYPE(Q5_0); TYPE(Q5_1); TYPE(Q8_0); TYPE(Q8_1); TYPE(Q2_K); TYPE(Q3_K);
+TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(Q8_K); TYPE(IQ2_XXS); TYPE(IQ2_XS); TYPE(IQ3_XXS); TYPE(IQ1_S); TYPE(IQ4_NL);
+TYPE(IQ3_S); TYPE(IQ2_S); TYPE(IQ4_XS); TYPE(I32); TYPE(IQ1_M); TYPE(BF16); TYPE(TQ1_0); TYPE(TQ2_0); TYPE(MXFP4);
+TYPE(NVFP4); TYPE(Q1_0); TYPE(Q2_0); TYPE(F8_E4M3); SAME(Type::Count, GGML_TYPE_COUNT);
 
 #define OP(mine, theirs) SAME(Op::mine, GGML_OP_##theirs)
-OP(None, NONE); OP(Add, ADD); OP(AddId, ADD_ID); OP(Mul, MUL); OP(Div, DIV); OP(SumRows, SUM_ROWS);
-OP(RmsNorm, RMS_NORM); OP(MulMat, MUL_MAT); OP(MulMatId, MUL_MAT_ID); OP(Scale, SCALE); OP(Reshape, RESHAPE);
-OP(View, VIEW); OP(Permute, PERMUTE); OP(Transpose, TRANSPOSE); OP(GetRows, GET_ROWS); OP(SetRows, SET_ROWS);
-OP(SoftMax, SOFT_MAX); OP(Rope, ROPE); OP(Clamp, CLAMP); OP(Argsort, ARGSORT); OP(FlashAttention, FLASH_ATTN_EXT);
-OP(Unary, UNARY); OP(Custom, CUSTOM); OP(Glu, GLU);
+OP(None, NONE); OP(Add, ADD); OP(AddId, ADD_ID); OP(Mul, MUL); OP(Div, DIV); OP(Sqr, SQR); OP(Log, LOG);
+OP(SumRows, SUM_ROWS); OP(Repeat, REPEAT); OP(Concat, CONCAT); OP(RmsNorm, RMS_NORM); OP(MulMat, MUL_MAT);
+OP(MulMatId, MUL_MAT_ID); OP(Scale, SCALE); OP(Cpy, CPY); OP(Cont, CONT); OP(Reshape, RESHAPE); OP(View, VIEW);
+OP(Permute, PERMUTE); OP(Transpose, TRANSPOSE); OP(GetRows, GET_ROWS); OP(SetRows, SET_ROWS); OP(SoftMax, SOFT_MAX);
+OP(Rope, ROPE); OP(Clamp, CLAMP); OP(Pool1d, POOL_1D); OP(Argsort, ARGSORT); OP(FlashAttention, FLASH_ATTN_EXT);
+OP(SsmConv, SSM_CONV); OP(GatedDeltaNet, GATED_DELTA_NET); OP(HyperPre, DSV4_HC_PRE); OP(HyperPost, DSV4_HC_POST);
+OP(Unary, UNARY); OP(Custom, CUSTOM); OP(Glu, GLU); OP(Count, COUNT);
+
+#define UNARY(mine, theirs) SAME(UnaryOp::mine, GGML_UNARY_OP_##theirs)
+UNARY(Tanh, TANH); UNARY(Relu, RELU); UNARY(Sigmoid, SIGMOID); UNARY(Gelu, GELU); UNARY(Silu, SILU);
+#define GLU(mine, theirs) SAME(GluOp::mine, GGML_GLU_OP_##theirs)
+GLU(ReGlu, REGLU); GLU(GeGlu, GEGLU); GLU(SwiGlu, SWIGLU); GLU(SwiGluOai, SWIGLU_OAI); GLU(SwiGluClamp, SWIGLU_CLAMP);
 
 #define FIELD(mine, theirs, field) SAME_AT(mine, field, theirs, field)
 #define ENTRY(mine, theirs, field) SAME_AT(mine, field, theirs, iface.field)
@@ -47,6 +55,13 @@ SAME_SIZE(CustomOp, ggml_custom_op_params); CUSTOM(fun); CUSTOM(n_tasks); CUSTOM
 SAME_SIZE(Graph, ggml_cgraph); GRAPH(n_nodes); GRAPH(nodes); GRAPH(use_counts); GRAPH(uid);
 GRAPH(visited_hash_set.size); GRAPH(visited_hash_set.used); GRAPH(visited_hash_set.keys);
 static_assert(sizeof(ggml_bitset_t) == sizeof(uint32_t));
+
+#define PLAN(field) FIELD(Plan, ggml_cplan, field)
+SAME_SIZE(Plan, ggml_cplan); PLAN(work_size); PLAN(work_data); PLAN(n_threads); PLAN(threadpool); PLAN(use_ref);
+
+#define PARAMETER(field) FIELD(ComputeParameters, ggml_compute_params, field)
+SAME_SIZE(ComputeParameters, ggml_compute_params); PARAMETER(ith); PARAMETER(nth); PARAMETER(wsize); PARAMETER(wdata);
+PARAMETER(threadpool); PARAMETER(use_ref);
 
 #define BUFFER_TYPE(field) ENTRY(BufferType, ggml_backend_buffer_type, field)
 SAME_SIZE(BufferType, ggml_backend_buffer_type); BUFFER_TYPE(get_name); BUFFER_TYPE(alloc_buffer);

@@ -34,50 +34,50 @@ class Kernels:
     def __init__(self, library: Library) -> None:
         path = find_library()
         try:
-            self._handle = ctypes.CDLL(str(path))
-            self._handle.strata_problem.restype = self._handle.strata_kernels.restype = ctypes.c_char_p
+            self.handle = ctypes.CDLL(str(path))
+            self.handle.strata_problem.restype = self.handle.strata_kernels.restype = ctypes.c_char_p
         except (OSError, AttributeError) as error:
             raise KernelsUnavailableError(str(error)) from None
-        if problem := self._handle.strata_problem():
+        if problem := self.handle.strata_problem():
             raise KernelsUnavailableError(problem.decode())
         if not library.call("ggml_backend_load", ctypes.c_void_p, os.fsencode(path)):
             raise KernelsUnavailableError(take_error())
-        self.description: str = self._handle.strata_kernels().decode()
-        self.best_candidates = self._handle.strata_best_candidates
+        self.description: str = self.handle.strata_kernels().decode()
+        self.best_candidates = self.handle.strata_best_candidates
         self.best_candidates.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
     def share_thread_pool(self, pool: ctypes.c_void_p) -> None:
-        self._handle.strata_set_thread_pool(pool)
+        self.handle.strata_set_thread_pool(pool)
 
     def take_attention(self) -> None:
         """Call it once every context has been made."""
-        self._handle.strata_take_attention(1)
+        self.handle.strata_take_attention(1)
 
     def routing_counts(self, layers: int, experts: int) -> NDArray[np.uint64]:
         counts = np.zeros((layers, experts), np.uint64)
-        self._handle.strata_routing_counts(ctypes.c_void_p(counts.ctypes.data), layers, experts)
+        self.handle.strata_routing_counts(ctypes.c_void_p(counts.ctypes.data), layers, experts)
         return counts
 
     def counters(self) -> dict[str, int]:
         values = (ctypes.c_uint64 * len(_COUNTERS))()
-        self._handle.strata_counters(values)
+        self.handle.strata_counters(values)
         return dict(zip(_COUNTERS, values, strict=True))
 
     def describe_experts(self, layer: int, role: int, path: Path, start: int, tensor: TensorInfo, rows: int) -> None:
         columns, _, experts = tensor.shape
         kind = next(number for number, (name, *_) in TYPES.items() if name == tensor.type)
         place = (os.fsencode(path), ctypes.c_uint64(start), ctypes.c_uint64(tensor.size // experts))
-        self._handle.strata_describe_experts(layer, role, *place, kind, rows, columns, experts)
+        self.handle.strata_describe_experts(layer, role, *place, kind, rows, columns, experts)
 
     def assign_layer(self, layer: int, device: int, budget: int, profile: Sequence[float]) -> None:
         counts = (ctypes.c_float * len(profile))(*profile)
-        self._handle.strata_assign_layer(layer, device, ctypes.c_uint64(budget), counts)
+        self.handle.strata_assign_layer(layer, device, ctypes.c_uint64(budget), counts)
 
     def warm_layer(self, layer: int, profile: Sequence[float]) -> None:
-        self._handle.strata_warm_layer(layer, (ctypes.c_float * len(profile))(*profile))
+        self.handle.strata_warm_layer(layer, (ctypes.c_float * len(profile))(*profile))
 
     def _problem(self, function: str, *arguments: object) -> str:
-        call = getattr(self._handle, function)
+        call = getattr(self.handle, function)
         call.restype = ctypes.c_char_p
         return str(call(*arguments).decode(errors="replace"))
 
@@ -95,4 +95,4 @@ class Kernels:
         return self._problem("strata_gpu_error")
 
     def close_tiers(self) -> None:
-        self._handle.strata_close_tiers()
+        self.handle.strata_close_tiers()
