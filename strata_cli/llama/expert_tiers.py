@@ -17,7 +17,7 @@ from strata_cli.planning.shape import EXPERT_TENSOR
 from strata_cli.planning.spec import ModelSpec
 
 _ROLES = {"gate": (0,), "up": (1,), "gate_up": (0, 1), "down": (2,)}
-_PROFILE_SECONDS = 5
+_PROFILE_SECONDS = 60
 
 
 class ExpertReadError(StrataError):
@@ -31,7 +31,7 @@ class ExpertTiers:
         self._model_name = model_name(spec.shards.header)
         self._owns_profile = not spec.options.expert_profile
         self._earlier = self._read_profile()
-        self._saved_at = -_PROFILE_SECONDS - 1.0
+        self._save_at = time.monotonic() + _PROFILE_SECONDS
         self._routes_per_token = spec.shape.experts_used * sum(bool(layer.expert_bytes) for layer in spec.shape.layers)
         self.streams_experts = plan.experts_on_host and any(not h.startswith((RAM, "RPC")) for h in plan.homes)
         self.gpu_engine = "llama" if plan.size(Part.EXPERT_CACHE) else None
@@ -46,6 +46,7 @@ class ExpertTiers:
             # Loading reads the whole file in, though what went to a GPU or stays on disk isn't needed there.
             drop_pages(mapped_ranges(spec, experts_only=False))
         self._counted = self.counters()
+        self._saved_routes = self._counted.get("routes", 0)
 
     def _read_profile(self) -> list[list[int]]:
         try:
@@ -143,13 +144,16 @@ class ExpertTiers:
         hits = gpu if self.gpu_engine or not self._plan.experts_on_host else ram
         return ExpertUse(gpu, ram, step["disk_routes"], hits, step["disk_bytes"], step["gpu_bytes"])
 
-    def save_profile(self) -> None:
-        """Keeps the pack's profile up to date. Old counts fade, since busy experts differ from task to task."""
+    def save_profile(self, *, now: bool = False) -> None:
+        """Keeps the pack's profile up to date: every so often, or `now`. Cheap enough to call after each step."""
         # llama.cpp's cache leaves only the cold experts for Strata to count.
-        if not self._tiered or self.gpu_engine == "llama" or not self._owns_profile:
+        if not (self._kernels and self._tiered) or self.gpu_engine == "llama" or not self._owns_profile:
             return
-        if time.monotonic() - self._saved_at > _PROFILE_SECONDS:
-            self._saved_at = time.monotonic()
-            counts = np.array(self.routing()) + np.array(self._earlier) * 3 // 4
-            with suppress(OSError):
-                write_profile(self._spec.profile, self._model_name, counts.astype(int).tolist())
+        if self._counted["routes"] == self._saved_routes or not (now or time.monotonic() > self._save_at):
+            return
+        self._saved_routes, self._save_at = self._counted["routes"], time.monotonic() + _PROFILE_SECONDS
+        # Old counts fade, since busy experts differ from task to task.
+        faded = (np.array(self._earlier) * 0.75).astype(np.uint64)
+        counts = self._kernels.routing_counts(*self._shape) + faded
+        with suppress(OSError):
+            write_profile(self._spec.profile, self._model_name, counts.tolist())
