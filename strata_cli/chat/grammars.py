@@ -51,8 +51,11 @@ class GrammarWriter:
             start = f'"\\n\\n" ({start})'
         return "\n".join([f"start: {start}", *self._rules])
 
-    def _answer(self, schema: Json) -> str:
-        rule = self._rule(_json_rule(schema, "The response's schema", strict=True))
+    def _answer(self, schema: Json | str) -> str:
+        nested = f"%lark {{\n{schema}\n}}"
+        rule = self._rule(
+            nested if isinstance(schema, str) else _json_rule(schema, "The response's schema", strict=True)
+        )
         return f'"final" {self._tag(MESSAGE)} {rule}' if self._family.syntax is CallSyntax.HARMONY else rule
 
     def _arguments(self, tool: Tool) -> str:
@@ -105,7 +108,7 @@ class GrammarWriter:
         block = self._rule(f'{opener} "\\n" {call} "\\n" {self._tag(CALL_CLOSE)}')
         return f'{block} ("\\n" {block})*' if several else block
 
-    def write(self, schema: Json | None, tools: Sequence[Tool], *, several: bool, after_thinking: bool) -> str:
+    def write(self, schema: Json | str | None, tools: Sequence[Tool], *, several: bool, after_thinking: bool) -> str:
         """Allows an answer that fits `schema`, or calls of `tools`."""
         choices = [self._answer(schema)] if schema is not None else []
         choices += [self._calls(tools, several=several)] if tools else []

@@ -60,13 +60,17 @@ class HistoryWriter:
                 else:
                     content += self._escaper.picture(next(pictures))
             entry: Json = {"role": message.role, "content": content}
+            if message.role == "assistant":
+                entry["reasoning_content"] = guard(message.reasoning)
             if message.reasoning:
-                entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
+                entry["thinking"] = entry["reasoning_content"] = guard(message.reasoning)
             if message.calls:
                 names |= {call.id: call.name for call in message.calls}
                 functions = [(call.id, {"name": call.name, "arguments": _arguments(call)}) for call in message.calls]
                 entry["tool_calls"] = guard([{"id": id_, "type": "function", "function": f} for id_, f in functions])
-            if message.role == "tool":
+            if message.role == "tool" and not names:  # its call was summarized away
+                entry = {"role": "user", "content": f"{RESULT_OPEN}\n{content}\n{RESULT_CLOSE}", "joins": True}
+            elif message.role == "tool":
                 entry |= guard({"tool_call_id": message.call_id, "name": names.get(message.call_id, "tool")})
             written.append(entry)
         return written
@@ -121,11 +125,20 @@ class HistoryWriter:
                 written.append(message)
         return written
 
+    def _with_user(self, messages: list[Json]) -> list[Json]:
+        """Many templates insist that a user speaks first. An agent's history, once summarized, may have no user."""
+        roles = ["tool" if "joins" in message else message["role"] for message in messages]
+        first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+        allowed = self._template.takes_assistant_first if "user" in roles else self._template.takes_no_user
+        if allowed or roles[first : first + 1] == ["user"]:
+            return messages
+        return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
+
     def write(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
         """The messages, and the tools that are left for the template to show."""
         functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
         offered = self._escaper.guard([{"type": "function", "function": function} for function in functions])
-        written = self._guarded(messages)
+        written = self._with_user(self._guarded(messages))
         if offered and not (self._family.trained_on_template and self._template.shows_tools):
             written, offered = self._with_tools_described(written, offered), []
         if self._family.syntax is CallSyntax.HARMONY:

@@ -48,13 +48,25 @@ def make_parser(expected: Expectation) -> FamilyParser:
 
 
 def _is_constrained(turn: Turn) -> bool:
-    return turn.forces_call or turn.schema is not None
+    return turn.forces_call or turn.schema is not None or turn.grammar is not None
+
+
+def format_name_of(source: str) -> str:
+    """How a model with this chat template writes its reasoning and calls."""
+    return family_of(source).name
 
 
 class Prompter:
     def __init__(self, template: Template, special_tokens: Mapping[str, int]) -> None:
         self._template, self._special_tokens = template, special_tokens
         self.family = family_of(template.source)
+        self.format_name = self.family.name
+        self.notices: list[str] = []  # for the user to see at start
+        if template.shows_tools and not self.family.trained_on_template:
+            self.notices.append(
+                "The chat template offers tools in a format that Strata doesn't know, so the model is asked for a "
+                "generic one, and may call tools badly. --chat-template gives it another template."
+            )
         self._harmony = self.family.syntax is CallSyntax.HARMONY
         markup = {*self.family.tags, RESULT_OPEN, RESULT_CLOSE} if self.family.trained_on_template else self.family.tags
         self._escaper = Escaper({*special_tokens, *markup})
@@ -98,7 +110,9 @@ class Prompter:
 
     def prompt(self, turn: Turn) -> Prompt:
         if turn.continues and _is_constrained(turn):
-            raise RequestError("A final assistant message can't be continued under a schema or a forced tool call.")
+            raise RequestError(
+                "A final assistant message can't be continued under a schema, a grammar or a forced call."
+            )
         messages, tools = self._history.write(turn.messages, turn.tools)
         begun = messages.pop()["content"] if turn.continues else ""
         arguments = self._template_arguments(turn) | ({"tools": tools} if tools else {})
@@ -137,7 +151,7 @@ class Prompter:
         expected, grammar = self.expectation(turn, prompt.opening), None
         if expected.constrained:
             grammar = GrammarWriter(self.family, self._special_tokens).write(
-                None if turn.forces_call else turn.schema,
+                None if turn.forces_call else turn.grammar or turn.schema,
                 turn.callable_tools,
                 several=not expected.one_call,
                 after_thinking=bool(prompt.opening),

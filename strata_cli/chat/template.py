@@ -23,14 +23,14 @@ PLAIN_TEMPLATE = (
 _MOST_CHARACTERS = 64 * 2**20
 
 _USER: Json = {"role": "user", "content": "probe-user"}
-_ASSISTANT: Json = {"role": "assistant", "content": "probe-assistant"}
+_ASSISTANT: Json = {"role": "assistant", "content": "probe-assistant", "reasoning_content": ""}
 _SYSTEM: Json = {"role": "system", "content": "probe-system"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_tool", "arguments": {"key": "probe-value"}}}
 _ROUND_TRIP = [
     _USER,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "probe-result", "tool_call_id": "a1b2c3d4e", "name": "probe_tool"},
 ]
 
@@ -66,6 +66,8 @@ class Template:
             "strftime_now": lambda layout: datetime.now().strftime(layout),
             "bos_token": bos_text,
             "eos_token": eos_text,
+            "functions": "",  # FireFunction's template fails without these two
+            "datetime": "",
         }
         try:
             self._template = environment.from_string(source)
@@ -74,6 +76,10 @@ class Template:
             raise StrataError(
                 f"The chat template has an error{line}: {error}\nPass a working one with --chat-template."
             ) from None
+        if not source.strip():
+            raise StrataError(
+                "The chat template is empty.\nPass a working one with --chat-template, or leave that out."
+            )
 
     def render(self, messages: list[Json], arguments: Mapping[str, Any], *, open_turn: bool = True) -> str:
         pieces, size = [], 0
@@ -106,6 +112,15 @@ class Template:
     @cached_property
     def takes_repeated_roles(self) -> bool:
         return self._try([_USER, _USER]).count("probe-user") == 2
+
+    @cached_property
+    def takes_no_user(self) -> bool:
+        histories = ([], [_SYSTEM], [_SYSTEM, _ASSISTANT], [_SYSTEM, *_ROUND_TRIP[1:]])
+        return all(self._try(messages, tools=_TOOLS) for messages in histories)
+
+    @cached_property
+    def takes_assistant_first(self) -> bool:
+        return all("probe-assistant" in self._try([*top, _ASSISTANT, _USER], tools=_TOOLS) for top in ([], [_SYSTEM]))
 
     @cached_property
     def shows_tools(self) -> bool:

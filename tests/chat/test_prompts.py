@@ -161,3 +161,22 @@ def test_a_model_that_writes_noise_is_held_to_calls_and_schemas_after_its_thinki
         for schema, reason in (({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"$ref": "#/none"}, "none")):
             with pytest.raises(RequestError, match=f"can't be enforced.*{reason}"):
                 model.prepare(turn("Hi", schema=schema))
+
+
+def test_an_empty_template_is_refused():
+    with pytest.raises(StrataError, match="template is empty"):
+        Template(" \n", "", "")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "google-gemma-2-2b-it", "openai-gpt-oss-120b", "IFM-K2-Horizon"])
+def test_a_history_with_no_user_message_renders(real_template, name):
+    summary, result = said("system", "So far."), Message("tool", ["Sleet"], call_id="c1")
+    call = Message("assistant", calls=[ToolCall("weather", "{}", "c1")])
+    for history in ([summary], [summary, call, result], [call, result], [summary, result]):
+        text = render(real_template(name), *history, tools=[WEATHER])
+        assert all(part in text for message in history for part in message.parts)
+
+
+def test_tool_choice_none_leaves_the_prompt_as_it_is(real_template):
+    source, question = real_template("Qwen3.5-4B"), said("user", "Hi")
+    assert render(source, question, tools=[WEATHER], tool_choice="none") == render(source, question, tools=[WEATHER])
