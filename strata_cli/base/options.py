@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
+
+_MAX_KEY_LENGTH = 4096
 
 
 def option(
@@ -14,6 +16,11 @@ def option(
     """`check` tidies a value, or raises ValueError."""
     about = {"group": group, "metavar": metavar, "help": text, "check": check, "bounds": bounds}
     return field(default=default, metadata=about)
+
+
+def option_fields(kind: Any) -> list[Field[Any]]:
+    """Those that a user can set."""
+    return [each for each in fields(kind) if each.metadata]
 
 
 def _items(value: Any) -> list[str]:
@@ -54,6 +61,19 @@ def _origins(value: Any) -> str:
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", i) for i in items):
         raise ValueError("it should be an origin such as https://chat.example.com, or several with commas between")
     return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", item) for item in items)
+
+
+def _api_key(value: Any) -> str:
+    """HTTP drops the spaces around a header's value, and clients disagree on how to encode more than ASCII."""
+    if not isinstance(value, str):
+        raise ValueError("it should be text")
+    if not value.strip():
+        raise ValueError("it is empty, which would leave the server open. Give a key, or leave the setting out")
+    if value != value.strip():
+        raise ValueError("it starts or ends with a space or a line break, which no client can send. Remove that")
+    if not (value.isascii() and value.isprintable()) or len(value) > _MAX_KEY_LENGTH:
+        raise ValueError(f"clients can only send up to {_MAX_KEY_LENGTH:,} printable ASCII characters. Choose another")
+    return value
 
 
 @dataclass(frozen=True)
@@ -115,12 +135,28 @@ class EngineOptions:
     tensor_split: str | None = option(None, "Devices", "A,B", "Each GPU's share of the layers.", _shares)
     rpc: str | None = option(None, "Devices", "HOST:PORT[,...]", "llama.cpp RPC servers to use as GPUs.", _endpoints)
 
+    temperature: float | None = option(
+        None,
+        "Sampling",
+        "T",
+        "Where a request gives none. Default: the publisher's, as for the next four.",
+        ge=0,
+        le=100,
+    )
+    top_k: int | None = option(None, "Sampling", "N", "Choose among this many tokens; 0 is all.", ge=0, le=2**31 - 1)
+    top_p: float | None = option(None, "Sampling", "P", "Choose among the tokens that add up to this.", ge=0, le=1)
+    min_p: float | None = option(None, "Sampling", "P", "Drop tokens below this share of the likeliest.", ge=0, le=1)
+    repeat_penalty: float | None = option(None, "Sampling", "F", "Above 1 discourages repeats.", ge=0.01, le=100)
+
+    # The options that a flag or a variable set, which a pack's table in config.toml leaves alone.
+    given: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
 
 @dataclass(frozen=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "Server", "H", "The address to listen on.")
     port: int = option(8080, "Server", "N", "The port to listen on; 0 picks a free one.", ge=0, le=65_535)
-    api_key: str | None = option(None, "Server", "K", "Require this key of every request.")
+    api_key: str | None = option(None, "Server", "K", "Require this key of every request.", _api_key)
     queue: int = option(64, "Server", "N", "Requests that may wait their turn before more get 429.", ge=0, le=100_000)
     allow_origin: str | None = option(
         None, "Server", "URL[,...]", "Web pages on other hosts that may call the server.", _origins

@@ -12,6 +12,9 @@ class Reporter:
     def notice(self, text: str) -> None:
         """Something that the user should know."""
 
+    def note(self, text: str) -> None:
+        """A detail that the user can do without."""
+
     def confirm(self, question: str) -> bool:
         return False
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strata_cli.base.errors import RequestError
+from strata_cli.base.options import EngineOptions
 
 # llama.cpp's defaults, for a model whose file recommends nothing.
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
@@ -23,7 +24,7 @@ _BOUNDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """A value of None stands for what the model's file recommends, or else llama.cpp's default."""
+    """A value of None stands for the model's default: see `default_sampling`."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -44,13 +45,47 @@ class Sampling:
             raise RequestError("logit_bias values must be numbers from -100 to 100.")
 
 
+def _usable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Rounded, since a GGUF holds 0.95 as the nearest 32-bit float."""
+    return {
+        name: round(type(_DEFAULTS[name])(value), 6)
+        for name, (low, high) in _BOUNDS.items()
+        if name in _DEFAULTS and isinstance(value := values.get(name), int | float) and low <= value <= high
+    }
+
+
+def sampling_sources(
+    options: EngineOptions, metadata: Mapping[str, Any], published: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """The values that each source settles. `published` is from the model's generation_config.json."""
+    stored = {name: metadata.get(f"general.sampling.{_METADATA_NAMES.get(name, name)}") for name in _DEFAULTS}
+    offers = {
+        "your settings": vars(options),
+        "the GGUF": stored,
+        "generation_config.json": published,
+        "llama.cpp's defaults": _DEFAULTS,
+    }
+    sources: dict[str, dict[str, Any]] = {}
+    for source, offered in offers.items():
+        settled = {name for values in sources.values() for name in values}
+        if values := {name: value for name, value in _usable(offered).items() if name not in settled}:
+            sources[source] = values
+    return sources
+
+
+def default_sampling(options: EngineOptions, metadata: Mapping[str, Any], published: Mapping[str, Any]) -> Sampling:
+    """For what a request leaves out: the user's settings, else the publisher's advice, else llama.cpp's defaults."""
+    sources = sampling_sources(options, metadata, published).values()
+    return Sampling(**{name: value for values in sources for name, value in values.items()})
+
+
 def recommended_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    values: dict[str, Any] = {}
-    for name, default in _DEFAULTS.items():
-        stored = metadata.get(f"general.sampling.{_METADATA_NAMES.get(name, name)}")
-        low, high = _BOUNDS[name]
-        values[name] = type(default)(stored) if isinstance(stored, int | float) and low <= stored <= high else default
-    return Sampling(**values)
+    return default_sampling(EngineOptions(), metadata, {})
+
+
+def chosen_sampling(options: EngineOptions) -> Sampling:
+    """Only what a flag or a variable set."""
+    return Sampling(**_usable({name: getattr(options, name) for name in options.given}))
 
 
 def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.options import EngineOptions, ServerOptions, option_fields
 
 ModelArgument = Annotated[
     str | None,
@@ -31,10 +31,14 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces each parameter of type EngineOptions or ServerOptions with its flags."""
+    """Replaces each parameter of type EngineOptions or ServerOptions with its flags, less any that it has itself."""
     signature = inspect.signature(command)
     groups = {
         name: p.annotation for name, p in signature.parameters.items() if p.annotation in (EngineOptions, ServerOptions)
+    }
+    flags = {
+        name: [field for field in option_fields(kind) if field.name not in signature.parameters]
+        for name, kind in groups.items()
     }
 
     @functools.wraps(command)
@@ -42,11 +46,11 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
         from strata_cli.base.settings import resolve
 
         for name, kind in groups.items():
-            values[name] = resolve(kind, {field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+            values[name] = resolve(kind, {field.name: values.pop(field.name) for field in flags[name]})
         command(**values)
 
     own = [parameter for name, parameter in signature.parameters.items() if name not in groups]
-    parameters = [*own, *(_flag(field) for kind in groups.values() for field in dataclasses.fields(kind))]
+    parameters = [*own, *(_flag(field) for fields in flags.values() for field in fields)]
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

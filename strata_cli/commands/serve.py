@@ -3,7 +3,20 @@ from typing import Annotated
 import typer
 
 from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.progress import Reporter
 from strata_cli.commands.flags import ModelArgument, with_options
+
+
+def warn_if_exposed(server: ServerOptions, reporter: Reporter) -> None:
+    from strata_cli.server.guards import is_loopback
+
+    if not is_loopback(server.host):
+        risk = (
+            "Traffic, the key included, is not encrypted."
+            if server.api_key
+            else "Anyone who can reach it can use it: set --api-key."
+        )
+        reporter.notice(f"Warning: listening on {server.host}, beyond this machine. {risk}")
 
 
 @with_options
@@ -20,16 +33,9 @@ def serve(
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.server import run
     from strata_cli.server.background import start_in_background
-    from strata_cli.server.guards import is_loopback
 
     reporter = TerminalReporter()
-    if not is_loopback(server.host):
-        risk = (
-            "Traffic, the key included, is not encrypted."
-            if server.api_key
-            else "Anyone who can reach it can use it: set --api-key."
-        )
-        reporter.notice(f"Warning: listening on {server.host}, beyond this machine. {risk}")
+    warn_if_exposed(server, reporter)
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         if not background:

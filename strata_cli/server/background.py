@@ -11,6 +11,7 @@ from pathlib import Path
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import log_folder
 from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.settings import chosen
 from strata_cli.server.registry import RunningServer, running_servers
 
 LOG_VARIABLE = "_STRATA_SERVER_LOG"
@@ -31,7 +32,7 @@ def start_in_background(pack: Path, engine: EngineOptions, server: ServerOptions
     """Returns once it is ready for requests."""
     log = _new_log()
     # Through the environment, where other users can't see the API key as they could on a command line.
-    options = {f"STRATA_{k.upper()}": str(v) for k, v in (asdict(engine) | asdict(server)).items() if v is not None}
+    options = {f"STRATA_{k.upper()}": str(v) for k, v in (chosen(engine) | asdict(server)).items() if v is not None}
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "strata_cli", "serve", str(pack)],
