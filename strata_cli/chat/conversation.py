@@ -76,6 +76,8 @@ class Turn:
             raise RequestError("There are no messages. Send at least one.")
         if self.effort not in (None, *EFFORTS):
             raise RequestError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
+        if self.schema is not None and self.grammar is not None:
+            raise RequestError("A request can have a schema or a grammar, and not both.")
         names = {tool.name for tool in (*self.tools, *self.loaded_tools)}
         if unknown := (self._chosen_names or frozenset()) - names:
             raise RequestError(f"tool_choice names {min(unknown)[:128]!r}, which is not among the tools.")
