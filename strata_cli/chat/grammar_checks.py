@@ -6,10 +6,12 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_PATTERN_LENGTH = 4096
 
+_TRIAL_BYTES = 12
+_EXHAUSTED = re.compile("too many|fuel|max is", re.IGNORECASE)
 _PLACE = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 
 
@@ -58,13 +60,23 @@ def _byte_tokenizer() -> "LLTokenizer":
     return LLTokenizer("byte")
 
 
+def _exhaustion(matcher: "LLMatcher") -> str:
+    """Follows a grammar for a few bytes. A dead end on this one path is no fault of the grammar's."""
+    for _ in range(_TRIAL_BYTES):
+        allowed = int.from_bytes(matcher.compute_bitmask()[:16], "little")  # of ASCII
+        if matcher.is_stopped() or not allowed:
+            break
+        allowed = allowed >> 33 << 33 or allowed  # not blank space, if there is a choice
+        matcher.consume_token((allowed & -allowed).bit_length() - 1)
+    return matcher.get_error() if _EXHAUSTED.search(matcher.get_error()) else ""
+
+
 def problem_of(lark: str) -> str:
-    """Why llguidance can't start on a grammar, or nothing. Some faults only show when the first mask is made."""
+    """Why llguidance can't start on a grammar, or nothing. One that explodes shows it only once it is followed."""
     from llguidance import LLMatcher, LLParserLimits
 
     matcher = LLMatcher(_byte_tokenizer(), lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if not matcher.is_error():
-        matcher.compute_bitmask()
-    lines = matcher.get_error().splitlines() or [""]
+    problem = matcher.get_error() or _exhaustion(matcher)
+    lines = problem.splitlines() or [""]
     detail = next((line.removeprefix("error:") for line in lines[1:] if line.startswith("error:")), "")
     return _PLACE.sub("", lines[0])[:200] + detail[:200]

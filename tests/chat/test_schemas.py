@@ -164,6 +164,7 @@ def test_a_clients_grammar_keeps_its_meaning(make, source, good, bad):
         (from_grammar, "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(5000)), "200 levels"),
         (from_grammar, 'start: %json {"$ref": "#"}', "%json"),
         (from_grammar, '"\\' * 50_000, "not valid GBNF"),
+        (from_grammar, 'start: "a"{2000000000}', "Too many items"),
         (from_grammar, " " * 100_001, "100,000 characters"),
         (from_regex, "(?!a)b", "look-around"),
         (from_regex, "a?" * 3000, "4,096 characters"),
