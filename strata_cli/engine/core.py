@@ -12,7 +12,6 @@ import psutil
 from strata_cli.base.child import Channel, connect_to_parent, leave
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.pictures import Picture
-from strata_cli.engine.types.events import Finish, FinishReason
 from strata_cli.engine.types.messages import (
     Answer,
     AskStatus,
@@ -27,7 +26,7 @@ from strata_cli.engine.types.messages import (
 )
 
 if TYPE_CHECKING:
-    from strata_cli.engine.scheduler import Scheduler
+    from strata_cli.engine.batcher import Batcher
     from strata_cli.llama.model import Model
 
 _GATHER_SECONDS = 0.002
@@ -62,11 +61,11 @@ def _peak_memory() -> int:
 
 
 class Worker:
-    def __init__(self, parent: Channel, model: "Model", scheduler: "Scheduler") -> None:
-        self._parent, self._model, self._scheduler = parent, model, scheduler
+    def __init__(self, parent: Channel, batcher: "Batcher") -> None:
+        self._parent, self._model, self._batcher = parent, batcher.model, batcher
 
     def _answer(self, query: Tokenize | Detokenize | AskStatus) -> object:
-        model, scheduler = self._model, self._scheduler
+        model, scheduler = self._model, self._batcher.scheduler
         if isinstance(query, Tokenize):
             return _tokenize(model, query)
         if isinstance(query, Detokenize):
@@ -74,12 +73,12 @@ class Worker:
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            cells_used=scheduler.cache.cells_used,
-            parked_bytes=scheduler.cache.ram_used,
+            cells_used=scheduler.store.cells_used,
+            parked_bytes=scheduler.store.ram_used,
             resident_bytes=psutil.Process().memory_info().rss,
             peak_bytes=_peak_memory(),
-            tokens_computed=scheduler.tokens_computed,
-            tokens_written=scheduler.tokens_written,
+            tokens_computed=self._batcher.runner.tokens_computed,
+            tokens_written=self._batcher.runner.tokens_written,
             tiers=model.tiers.counters(),
             routing=model.tiers.routing() if query.with_routing else None,
         )
@@ -94,24 +93,18 @@ class Worker:
             self._parent.send(Answer(query.number, value))
 
     def _obey(self, command: Submit | Cancel) -> None:
-        from strata_cli.engine.sequence import Sequence
-
         if isinstance(command, Cancel):
-            self._scheduler.cancel(command.numbers)
+            self._batcher.cancel(command.numbers)
             return
         for number, request in command.requests:
-            try:
-                self._scheduler.waiting.append(Sequence(number, request, self._model))
-            except RequestError as error:
-                finish = Finish(FinishReason.FAILED, str(error), len(request.prompt), refused=True)
-                self._parent.send(Events([(number, [finish])]))
+            self._batcher.submit(number, request)
 
     def _send_events(self) -> None:
-        if events := self._scheduler.take_events():
+        if events := self._batcher.take_events():
             self._parent.send(Events(events))
 
     def run(self, commands: "queue.SimpleQueue[Any]") -> None:
-        scheduler = self._scheduler
+        scheduler = self._batcher.scheduler
         while True:
             if not (scheduler.running or scheduler.waiting):
                 self._obey(commands.get())
@@ -121,7 +114,7 @@ class Worker:
             scheduler.admit()
             self._send_events()
             if scheduler.running:
-                scheduler.step()
+                self._batcher.step()
                 if not scheduler.running:  # before the reply ends, since a one-off command exits then
                     self._model.tiers.save_profile()
                 self._send_events()
@@ -147,12 +140,12 @@ def main() -> None:
 
     def serve() -> None:
         # Imported only now: it takes a while, and by now a killed parent takes this process with it.
-        from strata_cli.engine.scheduler import Scheduler
+        from strata_cli.engine.batcher import Batcher
         from strata_cli.llama.model import Model
 
         spec = commands.get()
         model = Model(spec, lambda done: parent.send(Loading(done)))
-        worker = Worker(parent, model, Scheduler(model, spec.options.parallel, spec.options.spec_min_p))
+        worker = Worker(parent, Batcher(model, spec))
         threading.Thread(target=_or_leave, args=(parent, lambda: worker.answer_queries(queries)), daemon=True).start()
         parent.send(model.info())
         worker.run(commands)

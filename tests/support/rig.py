@@ -3,8 +3,7 @@
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
 from strata_cli.chat.transcript import Transcript
-from strata_cli.engine.scheduler import Scheduler
-from strata_cli.engine.sequence import Sequence
+from strata_cli.engine.batcher import Batcher
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.model import Model
 from tests.support.engines import GREEDY, spec_of
@@ -13,9 +12,10 @@ from tests.support.tiny import THINKING_CHATML
 
 class Rig:
     def __init__(self, path, **options):
-        spec = spec_of(path, **options)
+        spec = spec_of(path, **{"spec_min_p": 0, **options})
         self.model = Model(spec, lambda _: None)
-        self.scheduler = Scheduler(self.model, spec.options.parallel, 0)
+        self.batcher = Batcher(self.model, spec)
+        self.scheduler, self.store = self.batcher.scheduler, self.batcher.store
         self.encode = self.model.vocabulary.encode
         self.batches, self.replies = [], []
         decode = self.model.context.decode
@@ -29,9 +29,9 @@ class Rig:
         self.model.tiers.close()
 
     def add(self, request):
-        self.scheduler.waiting.append(sequence := Sequence(len(self.replies), request, self.model))
+        self.batcher.submit(len(self.replies), request)
         self.replies.append(reply := Transcript())
-        reply.sequence = sequence
+        reply.sequence = self.scheduler.waiting[-1]
         return reply
 
     def ask(self, prompt, **options):
@@ -42,9 +42,12 @@ class Rig:
     def step(self):
         self.scheduler.admit()
         if self.scheduler.running:
-            self.scheduler.step()
-        for number, events in self.scheduler.take_events():
+            self.batcher.step()
+        for number, events in self.batcher.take_events():
             self.replies[number].add(events)
+
+    def evict_all(self):
+        self.store.make_room(10**9)
 
     def finish(self, reply=None):
         while self.scheduler.running or self.scheduler.waiting:

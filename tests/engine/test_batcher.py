@@ -6,8 +6,9 @@ import pytest
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.prompter import WRAP_UP
-from strata_cli.engine import scheduler as scheduler_module
-from strata_cli.engine.speculative.policy import DraftPolicy, PromptLookup
+from strata_cli.engine.speculative import drafter
+from strata_cli.engine.speculative.lookup import PromptLookup
+from strata_cli.engine.speculative.policy import DraftPolicy
 from strata_cli.engine.types.events import FinishReason
 from tests.support.engines import assert_same_until_a_near_tie, turn
 from tests.support.rig import Rig
@@ -33,7 +34,7 @@ def foresight(monkeypatch):
         taken = list(itertools.islice(guesses, most))
         return taken, len(taken)
 
-    monkeypatch.setattr(scheduler_module, "PromptLookup", Foresight)
+    monkeypatch.setattr(drafter, "PromptLookup", Foresight)
     monkeypatch.setattr(DraftPolicy, "choose", choose)
     return Foresight
 
@@ -57,7 +58,7 @@ def test_a_budget_never_reads_the_thinking_again_whatever_the_overshoot(request,
         foresight.tokens = rig.chat(question).sequence.tokens
         overshoots = set()
         for budget in range(7, 7 + DRAFT + 1):
-            rig.scheduler.cache.make_room(10**6, 0)
+            rig.evict_all()
             rig.batches.clear()
             reply = rig.chat(replace(question, thinking_budget=budget))
             cut = len(reply.sequence.request.prompt) + budget  # the first position of the wrap-up
@@ -123,7 +124,7 @@ def test_drafts_change_nothing_when_sampling_with_penalties_or_under_a_grammar(t
         for grammar in (None, "start: /([!#%][&*+]){100}/"):
             replies = []
             for _ in range(2):
-                rig.scheduler.cache.make_room(10**6, 0)
+                rig.evict_all()
                 replies.append(rig.finish(rig.ask("The sea", max_tokens=40, sampling=sampling, grammar=grammar)))
                 foresight.tokens = [7 if n % 7 == 0 else token for n, token in enumerate(replies[0].sequence.tokens)]
             foresight.tokens = ()
@@ -142,7 +143,7 @@ def test_when_the_cache_fills_requests_are_set_aside_and_none_is_cut(smol_f16, t
         while rig.scheduler.running or rig.scheduler.waiting:
             rig.step()
             set_aside |= any(sequence.tokens_left < 90 for sequence in rig.scheduler.waiting)
-            assert rig.scheduler.cache.cells_used <= 256
+            assert rig.store.cells_used <= 256
     assert set_aside and {(r.finish.reason, r.finish.output_tokens) for r in together} == {
         (FinishReason.MAX_TOKENS, 90)
     }
@@ -167,7 +168,7 @@ def test_a_cancelled_request_costs_no_further_step_and_its_prefill_is_kept(smol)
         reading, queued = rig.ask("cat dog " * 200), rig.ask("Hello")
         rig.step()
         rig.step()
-        rig.scheduler.cancel(frozenset({0, 1}))
+        rig.batcher.cancel(frozenset({0, 1}))
         rig.step()
         assert len(rig.batches) == 2 and reading.finish.reason is queued.finish.reason is FinishReason.CANCELLED
         rig.finish(rig.ask("A side request that takes the only slot.", max_tokens=1))
@@ -178,7 +179,7 @@ def test_parked_conversations_come_back_and_stay_within_their_ram(smol_f16):
     prompts = [f"Ledger {number}. " + "Red boxes fill the shelf. " * 15 for number in "abcdefgh"]
     with Rig(smol_f16, parallel=2, prefix_cache_mib=9, spec=0) as rig:
         first = [rig.finish(rig.ask(prompt, max_tokens=4)) for prompt in prompts]
-        assert 6 * 2**20 < rig.scheduler.cache.ram_used <= 9 * 2**20
+        assert 6 * 2**20 < rig.store.ram_used <= 9 * 2**20
         parked, dropped = (rig.finish(rig.ask(prompts[number], max_tokens=4)) for number in (4, 0))
     assert parked.finish.cached_tokens == parked.finish.prompt_tokens - 1 and dropped.finish.cached_tokens < 8
     assert_same_until_a_near_tie(first[4], parked)

@@ -44,9 +44,12 @@ class Track:
 
 
 class PrefixCache:
-    def __init__(self, contexts: Sequence[Context], slots: int, ram_bytes: int, *, rewinds: bool) -> None:
+    def __init__(
+        self, contexts: Sequence[Context], slots: int, capacity: int, ram_bytes: int, *, rewinds: bool
+    ) -> None:
         """`contexts` are the model's, then any draft head's."""
-        self._contexts, self._ram_bytes, self._rewinds = contexts, ram_bytes, rewinds
+        self._contexts, self._ram_bytes, self.rewinds = contexts, ram_bytes, rewinds
+        self.capacity = capacity
         self._free = list(range(slots))[::-1]
         self._busy: list[Track] = []
         self._idle: list[Track] = []  # least recently used first, as is the next
@@ -65,11 +68,11 @@ class PrefixCache:
 
     def _reusable(self, track: Track, tokens: list[int]) -> int:
         length = common_prefix(track.tokens, tokens)
-        if self._rewinds or length == len(track.tokens):
+        if self.rewinds or length == len(track.tokens):
             return length
         return max((end for end in track.checkpoints if end <= length), default=0)
 
-    def acquire(self, tokens: list[int], capacity: int) -> Track:
+    def acquire(self, tokens: list[int]) -> Track:
         """A slot that holds as much of the start of `tokens` as can be had. There must be one that is not busy."""
         offers = [(self._reusable(track, tokens), track) for track in (*self._idle[::-1], *self._busy, *self._parked)]
         length, best = max(offers, key=lambda offer: offer[0], default=(0, None))
@@ -81,7 +84,7 @@ class PrefixCache:
         else:
             if best in self._parked and best and replaces:
                 self._parked.remove(best)
-            track = self._copy(best, length, capacity) if best and length else Track(self._take_slot())
+            track = self._copy(best, length) if best and length else Track(self._take_slot())
         self._busy.append(track)
         self._rewind(track, min(length, len(track.tokens)))
         self._trim()
@@ -92,7 +95,7 @@ class PrefixCache:
             self._park(self._idle[0])
         return self._free.pop()
 
-    def _copy(self, source: Track, length: int, capacity: int) -> Track:
+    def _copy(self, source: Track, length: int) -> Track:
         def twin(slot: int) -> Track:
             return Track(slot, source.tokens.copy(), dict(source.gaps), dict(source.checkpoints))
 
@@ -101,7 +104,7 @@ class PrefixCache:
             self._keep(source)
             return twin(source.slot)
         track = twin(self._take_slot())
-        if self._rewinds and not source.parked:
+        if self.rewinds and not source.parked:
             for context in self._contexts:
                 context.share(source.slot, track.slot)
             return track
@@ -109,7 +112,7 @@ class PrefixCache:
         if length < _NOT_WORTH_KEEPING:
             return Track(track.slot)
         states = source.parked or [context.save(source.slot) for context in self._contexts]
-        fits = self.make_room(len(source.tokens), capacity)
+        fits = self.make_room(len(source.tokens))
         if not (fits and all(c.restore(track.slot, state) for c, state in zip(self._contexts, states, strict=True))):
             self._rewind(track, 0)
         return track
@@ -141,11 +144,11 @@ class PrefixCache:
         else:
             self._vacate(track.slot)
 
-    def make_room(self, cells: int, capacity: int) -> bool:
-        while self._idle and self.cells_used + cells > capacity:
+    def make_room(self, cells: int) -> bool:
+        while self._idle and self.cells_used + cells > self.capacity:
             self._park(self._idle[0])
         self._trim()
-        return self.cells_used + cells <= capacity
+        return self.cells_used + cells <= self.capacity
 
     def _vacate(self, slot: int) -> None:
         for context in self._contexts:

@@ -1,0 +1,142 @@
+"""Runs what the scheduler has chosen: drafts, builds the batch, samples and verifies."""
+
+import time
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+from strata_cli.base.errors import RequestError, StrataError
+from strata_cli.engine.scheduler import Scheduler, Task, Work
+from strata_cli.engine.sequence import Sequence
+from strata_cli.engine.speculative.drafter import Draft, Drafter
+from strata_cli.engine.speculative.policy import DraftPolicy
+from strata_cli.engine.types.events import FinishReason, Progress
+from strata_cli.llama.context import Chunk
+from strata_cli.llama.expert_tiers import ExpertReadError
+from strata_cli.llama.model import Model
+
+
+class Runner:
+    def __init__(self, model: Model, scheduler: Scheduler[Sequence], policy: DraftPolicy) -> None:
+        self._model, self._scheduler, self._policy = model, scheduler, policy
+        self._drafters: WeakKeyDictionary[Task[Sequence], Drafter] = WeakKeyDictionary()
+        self.tokens_computed = 0  # drafts that were dropped don't count
+        self.tokens_written = 0
+
+    def step(self) -> None:
+        if task := self._scheduler.next_picture():
+            self._read_tile(task)
+        else:
+            self._read_tokens()
+
+    def _read_tile(self, task: Task[Sequence]) -> None:
+        """A picture's tile can't share a batch, so it takes a step of its own."""
+        projector, sequence, prefix = self._model.projector, task.sequence, task.prefix
+        tile = task.tile
+        if not projector or not self._scheduler.make_room(len(tile), task):
+            return
+        pictures = sequence.request.pictures
+        positions = projector.read_tile(self._model.context, prefix.slot, prefix.position, tile[0], pictures)
+        if self._count_experts({task: len(tile)}):
+            self._scheduler.commit(task, tile, len(tile), positions)
+            self.tokens_computed += len(tile)
+            sequence.events.append(Progress(task.computed, len(sequence.tokens)))
+
+    def _read_tokens(self) -> None:
+        began = time.perf_counter()
+        works = self._scheduler.schedule()
+        if not works:
+            return
+        drafts = self._draft(works)
+        chunks = [
+            Chunk(
+                work.task.prefix.slot,
+                work.task.prefix.position,
+                work.tokens + draft.tokens,
+                work.outputs + draft.length,
+            )
+            for work, draft in zip(works, drafts, strict=True)
+        ]
+        self._model.context.decode(chunks)
+        if self._model.head:
+            self._model.head.mirror(chunks)
+        if not self._count_experts({work.task: len(chunk.tokens) for work, chunk in zip(works, chunks, strict=True)}):
+            return
+        end = 0
+        for work, draft, chunk in zip(works, drafts, chunks, strict=True):
+            end += len(chunk.tokens)
+            try:
+                self._take_results(work, draft, range(end - chunk.outputs, end))
+            except RequestError as error:
+                self._fail(work.task, error)
+        self._note_time(works, sum(draft.length for draft in drafts), time.perf_counter() - began)
+
+    def _drafter(self, task: Task[Sequence]) -> Drafter:
+        if task not in self._drafters:
+            self._drafters[task] = Drafter(task.sequence.tokens, self._policy, self._model.head)
+            if self._model.head:
+                self._model.head.forget(task.prefix.slot)
+        return self._drafters[task]
+
+    def _draft(self, works: list[Work[Sequence]]) -> list[Draft]:
+        room, drafts = min(self._scheduler.room_for_drafts(works), self._model.draft_tokens), []
+        for work in works:
+            drafter, prefix = self._drafter(work.task), work.task.prefix
+            most = min(room, work.task.sequence.tokens_left - 1)
+            drafts.append(drafter.draft(prefix.slot, prefix.position, most) if most > 0 else Draft())
+        if drafted := sum(draft.length for draft in drafts):
+            self._scheduler.store.make_room(len(works) + drafted)
+        return drafts
+
+    def _count_experts(self, tokens: Mapping[Task[Sequence], int]) -> bool:
+        """Divides a step's use of experts among its sequences. False if a read failed, which ends them all."""
+        total = sum(tokens.values())
+        try:
+            experts = self._model.tiers.after_step(total)
+        except ExpertReadError as error:
+            for task in tokens:
+                self._fail(task, error)
+            return False
+        for task, count in tokens.items():
+            task.sequence.count_experts(experts, count / total)
+        return True
+
+    def _fail(self, task: Task[Sequence], error: StrataError) -> None:
+        task.sequence.finish(FinishReason.FAILED, str(error), refused=isinstance(error, RequestError))
+        self._scheduler.store.roll_back(task.prefix, 0)
+
+    def _take_results(self, work: Work[Sequence], draft: Draft, rows: range) -> None:
+        task, sequence = work.task, work.task.sequence
+        prompt_length, caught_up = len(sequence.request.prompt), len(work.tokens) == task.gap
+        scores = prompt_length - sequence.scored
+        for row in rows[:scores]:
+            sequence.score_prompt(self._model.context.logits(row))
+        accepted = self._verify(sequence, draft, rows[scores]) if caught_up else 0
+        self._scheduler.commit(task, work.tokens + draft.tokens, len(work.tokens) + accepted)
+        self.tokens_computed += len(work.tokens) + accepted
+        self.tokens_written += caught_up + accepted
+        if not caught_up and task.computed < prompt_length:
+            sequence.events.append(Progress(task.computed, prompt_length))
+
+    def _verify(self, sequence: Sequence, draft: Draft, row: int) -> int:
+        """Samples from each row in turn, for as long as the drafts are what was sampled. Returns how many were."""
+        accepted = 0
+        sequence.drafted += draft.length
+        while True:
+            before = len(sequence.tokens)
+            sequence.advance(self._model.context.logits(row + accepted))
+            if sequence.finished or accepted == len(draft.guesses):
+                return accepted
+            guess, kind = draft.guesses[accepted]
+            self._policy.note_guess(kind, right=guess == sequence.tokens[before])
+            for token in sequence.tokens[before:]:  # several, when the thinking has just been closed
+                if accepted == draft.length or token != draft.guesses[accepted][0]:
+                    return accepted
+                accepted += 1
+                sequence.accepted += 1
+
+    def _note_time(self, works: list[Work[Sequence]], drafted: int, seconds: float) -> None:
+        tokens = sum(len(work.tokens) for work in works)
+        if tokens == len(works):
+            self._policy.note_step(len(works), drafted, seconds)
+        else:
+            self._scheduler.note_prefill(tokens, seconds)
