@@ -1,6 +1,5 @@
 #include "cpu/experts.h"
 
-#include <array>
 #include <cstring>
 
 namespace strata::cpu {
@@ -15,32 +14,34 @@ ExpertJob::ExpertJob(const ExpertBlock& block, int threads)
     : block_(block),
       threads_(threads),
       routes_at_most_(block.tokens * block.slots),
+      input_rows_(block.inputs_by_slot ? routes_at_most_ : block.tokens),
       hidden_step_(block.down.kernel->granule),
       output_step_(rows_per_task(block.down.rows, threads, kRowMultiple, block.tokens > 16 ? 64 : kMostTaskRows)),
-      shares_input_(block.gate.kernel->quantize == block.up.kernel->quantize),
-      gate_input_bytes_(block.gate.kernel->input_bytes(block.gate.columns)),
-      up_input_bytes_(block.up.kernel->input_bytes(block.up.columns)),
-      hidden_bytes_(block.down.kernel->input_bytes(block.down.columns)),
-      gate_inputs_(shared_.add(block.tokens * gate_input_bytes_)),
-      up_inputs_(shares_input_ ? gate_inputs_ : shared_.add(block.tokens * up_input_bytes_)),
-      hidden_(shared_.add(routes_at_most_ * hidden_bytes_)),
-      gate_pointers_(shared_.add(routes_at_most_ * sizeof(uint8_t*))),
-      up_pointers_(shared_.add(routes_at_most_ * sizeof(uint8_t*))),
-      hidden_pointers_(shared_.add(routes_at_most_ * sizeof(uint8_t*))),
+      shares_input_(!block.gate || block.gate.kernel->quantize == block.up.kernel->quantize),
+      up_inputs_(add_inputs(block.up, input_rows_)),
+      gate_inputs_(shares_input_ ? up_inputs_ : add_inputs(block.gate, input_rows_)),
+      down_inputs_(add_inputs(block.down, block.up ? routes_at_most_ : input_rows_)),
       routes_(shared_.add(routes_at_most_ * sizeof(Route))),
       groups_(shared_.add(routes_at_most_ * sizeof(Group))),
       cursors_(shared_.add(block.experts * sizeof(int))),
       results_(private_.add(kGroupTokens * std::max(2 * hidden_step_, output_step_) * sizeof(float))),
-      scratch_(private_.add(scratch_bytes(std::max(block.gate.columns, block.down.columns)))) {}
+      scratch_(private_.add(scratch_bytes(std::max(block.up.columns, block.down.columns)))) {}
+
+ExpertJob::Inputs ExpertJob::add_inputs(const Projection& projection, int rows) {
+    if (!projection) return {};
+    const size_t row_bytes = projection.kernel->input_bytes(projection.columns);
+    return {row_bytes, shared_.add(rows * row_bytes), shared_.add(routes_at_most_ * sizeof(uint8_t*))};
+}
 
 void ExpertJob::run(int thread) {
-    preparing_.run_and_wait(block_.tokens + 1, [&](int task) { task ? quantize_input(task - 1) : group_routes(); });
-    const int steps = divide_up(block_.gate.rows, hidden_step_);
+    preparing_.run_and_wait(input_rows_ + 1, [&](int task) { task ? quantize_input(task - 1) : group_routes(); });
+    const int steps = divide_up(block_.up.rows, hidden_step_);
     expanding_.run_and_wait(group_count_ * steps, [&](int task) {
         const Group* groups = shared<Group>(groups_);
         const int next = task + threads_;  // threads mostly take tasks in turn
+        const Projection& first = block_.gate ? block_.gate : block_.up;
         const uint8_t* upcoming = next < group_count_ * steps
-                                      ? block_.gate.at(groups[next / steps].expert, next % steps * hidden_step_)
+                                      ? weights_at(first, groups[next / steps].expert, next % steps * hidden_step_)
                                       : nullptr;
         compute_hidden(thread, groups[task / steps], task % steps * hidden_step_, upcoming);
     });
@@ -71,54 +72,77 @@ void ExpertJob::group_routes() {
         cursors[expert] = route_count_;
         route_count_ += count;
     }
+    if (block_.unrouted_count)
+        block_.unrouted_count->fetch_add(routes_at_most_ - route_count_, std::memory_order_relaxed);
     int unrouted = route_count_;
     for (int token = 0; token < block_.tokens; ++token) {
         for (int slot = 0; slot < block_.slots; ++slot) {
-            const int id = block_.ids.at(token)[slot], index = routed(id) ? cursors[id]++ : unrouted++;
-            const float weight = block_.router_weights ? *block_.router_weights.at(token, slot) : 1;
-            shared<Route>(routes_)[index] = {token, slot, weight};
-            shared<uint8_t*>(gate_pointers_)[index] = shared(gate_inputs_ + token * gate_input_bytes_);
-            shared<uint8_t*>(up_pointers_)[index] = shared(up_inputs_ + token * up_input_bytes_);
-            shared<uint8_t*>(hidden_pointers_)[index] = shared(hidden_ + index * hidden_bytes_);
+            const int id = block_.ids.at(token)[slot];
+            place_route(routed(id) ? cursors[id]++ : unrouted++, token, slot);
         }
     }
 }
 
-void ExpertJob::quantize_input(int token) {
-    const float* input = block_.inputs.at(token);
-    block_.gate.kernel->quantize(input, shared(gate_inputs_ + token * gate_input_bytes_), block_.gate.columns);
-    if (!shares_input_)
-        block_.up.kernel->quantize(input, shared(up_inputs_ + token * up_input_bytes_), block_.up.columns);
+void ExpertJob::place_route(int index, int token, int slot) {
+    shared<Route>(routes_)[index] = {token, slot, block_.router_weights ? *block_.router_weights.at(token, slot) : 1};
+    const auto point = [&](const Inputs& inputs, int row) {
+        shared<uint8_t*>(inputs.pointers)[index] = shared(inputs.rows + row * inputs.row_bytes);
+    };
+    const int row = input_row(token, slot);
+    point(down_inputs_, block_.up ? index : row);
+    if (block_.up) point(up_inputs_, row);
+    if (!shares_input_) point(gate_inputs_, row);
 }
 
-// results[route * rows + n] is row `row + n` of the expert's matrix times that route's input, plus any bias.
-void ExpertJob::project(int thread, int role, const Group& group, int row, int rows, float* results,
-                        const uint8_t* upcoming) {
-    const Weights& weights = *std::array{&block_.gate, &block_.up, &block_.down}[role];
-    const Rows<const float> bias = std::array{block_.gate_bias, block_.up_bias, block_.down_bias}[role];
-    Product product = weights.product(group.expert, row, rows, own(thread, scratch_));
-    if (block_.source) product.weights = block_.source->matrix(group.expert, role) + row * weights.row_bytes;
-    product.inputs =
-        shared<const uint8_t*>(std::array{gate_pointers_, up_pointers_, hidden_pointers_}[role]) + group.first;
+void ExpertJob::quantize_input(int row) {
+    const float* values =
+        block_.inputs_by_slot ? block_.inputs.at(row / block_.slots, row % block_.slots) : block_.inputs.at(row);
+    const auto quantize = [&](const Projection& projection, const Inputs& inputs) {
+        projection.kernel->quantize(values, shared(inputs.rows + row * inputs.row_bytes), projection.columns);
+    };
+    block_.up ? quantize(block_.up, up_inputs_) : quantize(block_.down, down_inputs_);
+    if (!shares_input_) quantize(block_.gate, gate_inputs_);
+}
+
+// They may not have arrived yet.
+const uint8_t* ExpertJob::weights_at(const Projection& projection, int expert, int row) const {
+    if (!block_.source) return projection.at(expert, row);
+    return block_.source->matrix(expert, projection.role) + row * projection.row_bytes;
+}
+
+// results[route * rows + n] is row `row + n` of the expert's matrix times that route's input, scaled and shifted.
+void ExpertJob::project(int thread, const Projection& projection, const Inputs& inputs, const Group& group, int row,
+                        int rows, float* results, const uint8_t* upcoming) {
+    if (block_.source) block_.source->wait(group.expert, projection.role);
+    Product product = projection.product(0, 0, rows, own(thread, scratch_));
+    product.weights = weights_at(projection, group.expert, row);
+    product.inputs = shared<const uint8_t*>(inputs.pointers) + group.first;
     product.tokens = group.count;
     product.outputs = results;
     product.output_stride = rows;
-    product.upcoming = block_.source ? nullptr : upcoming;
-    weights.kernel->multiply(*weights.kernel, product);
-    for (int index = 0; bias && index < group.count; ++index) {
-        block_.vectors->add_scaled(results + index * rows, bias.at(group.expert) + row, rows, 1);
+    product.upcoming = upcoming;
+    projection.kernel->multiply(*projection.kernel, product);
+    if (projection.scales) {
+        const float scale = projection.scales[group.expert];
+        for (int index = 0; index < group.count * rows; ++index) results[index] *= scale;
+    }
+    for (int index = 0; projection.bias && index < group.count; ++index) {
+        block_.vectors->add_scaled(results + index * rows, projection.bias.at(group.expert) + row, rows, 1);
     }
 }
 
 void ExpertJob::compute_hidden(int thread, const Group& group, int column, const uint8_t* upcoming) {
-    const int width = std::min(hidden_step_, block_.gate.rows - column);
+    const int width = std::min(hidden_step_, block_.up.rows - column);
     float *gates = own<float>(thread, results_), *ups = gates + group.count * width;
-    project(thread, kGate, group, column, width, gates, block_.up.at(group.expert, column));
-    project(thread, kUp, group, column, width, ups, upcoming);
-    block_.vectors->gate(gates, ups, group.count * width, block_.gating);
+    if (block_.gate) {
+        project(thread, block_.gate, gate_inputs_, group, column, width, gates,
+                weights_at(block_.up, group.expert, column));
+    }
+    project(thread, block_.up, up_inputs_, group, column, width, ups, upcoming);
+    block_.activation.apply(gates, ups, group.count * width, *block_.vectors);
     const Kernel& down = *block_.down.kernel;
     for (int index = 0; index < group.count; ++index) {
-        uint8_t* hidden = shared<uint8_t*>(hidden_pointers_)[group.first + index];
+        uint8_t* hidden = shared<uint8_t*>(down_inputs_.pointers)[group.first + index];
         down.quantize(gates + index * width, hidden + down.input_bytes(column), width);
     }
 }
@@ -142,8 +166,9 @@ void ExpertJob::compute_output(int thread, int row) {
     const Group* groups = shared<Group>(groups_);
     for (int number = 0; number < group_count_; ++number) {
         const Group& group = groups[number];
-        const uint8_t* upcoming = number + 1 < group_count_ ? block_.down.at(groups[number + 1].expert, row) : nullptr;
-        project(thread, kDown, group, row, rows, results, upcoming);
+        const uint8_t* upcoming =
+            number + 1 < group_count_ ? weights_at(block_.down, groups[number + 1].expert, row) : nullptr;
+        project(thread, block_.down, down_inputs_, group, row, rows, results, upcoming);
         for (int index = 0; index < group.count; ++index) {
             const Route& route = shared<Route>(routes_)[group.first + index];
             const float* result = results + index * rows;

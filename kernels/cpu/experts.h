@@ -1,6 +1,7 @@
-// One layer's routed experts, fused: gate, up, SwiGLU, down and, optionally, the router's weighted sum.
+// One layer's routed experts, fused: gate, up, activation, down and, optionally, the router's weighted sum.
 #pragma once
 
+#include "cpu/activation.h"
 #include "cpu/job.h"
 #include "cpu/matrix.h"
 
@@ -13,25 +14,36 @@ class ExpertSource {
 public:
     virtual ~ExpertSource() = default;
 
-    // It may have to wait for it.
-    virtual const uint8_t* matrix(int expert, int role) = 0;
+    // It may be read only after `wait`.
+    virtual const uint8_t* matrix(int expert, int role) const = 0;
+    virtual void wait(int expert, int role) = 0;
+};
+
+// A stack of matrices. An expert's product is multiplied by its scale, and then its bias is added.
+struct Projection : Weights {
+    Role role = kDown;              // what an ExpertSource knows it as
+    const float* scales = nullptr;  // by expert; optional
+    Rows<const float> bias = {};    // by expert; optional
+
+    explicit operator bool() const { return kernel; }
 };
 
 struct ExpertBlock {
-    Weights gate, up, down;
-    Rows<const float> gate_bias, up_bias, down_bias;  // by expert; optional
-    Gating gating;
+    Projection gate, up, down;  // `gate` is optional. Without `up` as well, the inputs go straight to `down`
+    Activation activation;
     const VectorOps* vectors;
     int experts;
     int slots;  // experts used per token
     int tokens;
-    Rows<const float> inputs;          // by token
+    Rows<const float> inputs;  // by token, and by slot too if `inputs_by_slot`
+    bool inputs_by_slot;
     Rows<const int32_t> ids;           // by token; -1 marks a slot that is computed elsewhere, and counts as zero here
     Rows<const float> router_weights;  // by token and slot; optional
     Rows<float> outputs;               // by token if there are router weights, else by token and slot
     std::atomic<uint64_t>* counts;     // tokens routed to each expert so far; optional
-    ExpertSource* source;              // optional
-    bool keeps_unrouted;               // leaves the outputs of ids of -1 as they are
+    std::atomic<uint64_t>* unrouted_count;  // ids of -1 so far; optional
+    ExpertSource* source;                   // optional
+    bool keeps_unrouted;                    // leaves the outputs of ids of -1 as they are
 };
 
 // `outputs` may overlap `inputs`, `ids` and `router_weights`, as ggml's allocator is free to make it.
@@ -58,18 +70,27 @@ private:
         int count;
     };
 
+    // Where a projection's quantized inputs are in the workspace, and a pointer to each route's.
+    struct Inputs {
+        size_t row_bytes = 0, rows = 0, pointers = 0;
+    };
+
+    Inputs add_inputs(const Projection& projection, int rows);
+    int input_row(int token, int slot) const { return block_.inputs_by_slot ? token * block_.slots + slot : token; }
     void group_routes();
-    void quantize_input(int token);
+    void place_route(int index, int token, int slot);
+    void quantize_input(int row);
     void compute_hidden(int thread, const Group& group, int column, const uint8_t* upcoming);
     void compute_output(int thread, int row);
     void clear_outputs(int row, int rows);
-    void project(int thread, int role, const Group& group, int row, int rows, float* results, const uint8_t* upcoming);
+    const uint8_t* weights_at(const Projection& projection, int expert, int row) const;
+    void project(int thread, const Projection& projection, const Inputs& inputs, const Group& group, int row, int rows,
+                 float* results, const uint8_t* upcoming);
 
     ExpertBlock block_;
-    int threads_, routes_at_most_, hidden_step_, output_step_, group_count_ = 0, route_count_ = 0;
+    int threads_, routes_at_most_, input_rows_, hidden_step_, output_step_, group_count_ = 0, route_count_ = 0;
     bool shares_input_;
-    size_t gate_input_bytes_, up_input_bytes_, hidden_bytes_;
-    size_t gate_inputs_, up_inputs_, hidden_, gate_pointers_, up_pointers_, hidden_pointers_;
+    Inputs up_inputs_, gate_inputs_, down_inputs_;
     size_t routes_, groups_, cursors_, results_, scratch_;
     Phase preparing_, expanding_, contracting_;
 };

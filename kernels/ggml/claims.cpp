@@ -1,6 +1,9 @@
 #include "ggml/claims.h"
 
+#include <algorithm>
+
 #include "ggml/attention.h"
+#include "ggml/block.h"
 #include "ggml/fusion.h"
 #include "ggml/host.h"
 #include "ggml/state.h"
@@ -25,46 +28,37 @@ bool gpu_wants(const Tensor* node) {
         [node](Device* gpu) { return gpu->offload_op && gpu->supports_op(gpu, node) && gpu->offload_op(gpu, node); });
 }
 
-bool is_routed_product(const Tensor* node) {
-    return node->op == Op::MulMatId && cpu::find_kernel(node->src[0]->type) && is_in_plain_memory(node->src[0]) &&
-           has_float_rows(node->src[1]);
+bool is_expert_product(const Tensor* node) { return is_routed_product(node) && is_in_plain_memory(node->src[0]); }
+
+// Whether an operation may come between a block's products.
+bool is_activation(Op op) {
+    constexpr Op kOps[] = {Op::AddId,  Op::Clamp, Op::Div, Op::Glu,   Op::Log, Op::Mul,
+                           Op::Pool1d, Op::Scale, Op::Sqr, Op::Unary, Op::View};
+    return std::count(std::begin(kOps), std::end(kOps), op);
 }
 
 // Whether a node only carries on from a routed product that Strata claims, within one expert block.
 bool continues_expert_block(const Tensor* node) {
-    while (node->op == Op::Glu || node->op == Op::AddId || node->op == Op::View) node = node->src[0];
-    return is_routed_product(node) && !gpu_wants(node);
+    const Tensor* product = node;
+    while (is_activation(product->op)) product = product->src[0];
+    if (!is_expert_product(product) || gpu_wants(product)) return false;
+    if (expert_name(product->src[0]).role != cpu::kDown) return true;
+    // After the last product come its bias, and the undoing of a division that was made for F16's sake.
+    return node->src[0] == product && (node->op == Op::AddId || (node->op == Op::Mul && node->src[1]->op == Op::Unary));
 }
 
 // The small steps between the products. ggml computes them either way, but in Strata's part of the graph they don't
 // cost a hand-over each, and the weighted sum of the experts can be fused.
 bool is_glue(const Tensor* node) {
-    switch (node->op) {
-        case Op::Add:
-        case Op::AddId:
-        case Op::Argsort:
-        case Op::Clamp:
-        case Op::Div:
-        case Op::GetRows:
-        case Op::Glu:
-        case Op::Mul:
-        case Op::MulMat:
-        case Op::RmsNorm:
-        case Op::Rope:
-        case Op::Scale:
-        case Op::SetRows:
-        case Op::SoftMax:
-        case Op::SumRows:
-        case Op::Unary:
-            return node->src[0]->type == Type::F32;
-        default:
-            return false;
-    }
+    constexpr Op kOps[] = {Op::Add,     Op::Argsort, Op::GetRows, Op::MulMat,  Op::Repeat,
+                           Op::RmsNorm, Op::Rope,    Op::SetRows, Op::SoftMax, Op::SumRows};
+    const bool is_small = is_activation(node->op) || std::count(std::begin(kOps), std::end(kOps), node->op);
+    return is_small && node->src[0]->type == Type::F32;
 }
 
 }  // namespace
 
-bool claims_weights(const Tensor* probe) { return is_routed_product(probe) || is_native_product(probe); }
+bool claims_weights(const Tensor* probe) { return is_expert_product(probe) || is_native_product(probe); }
 
 bool claims_operation(const Tensor* node) {
     if (is_view(node)) return true;

@@ -7,7 +7,7 @@
 
 namespace strata::ggml {
 
-// ggml_backend_load calls this.
+// For ggml_backend_register. Null if there is a problem.
 STRATA_EXPORT Registry* ggml_backend_init() { return backend_registry(); }
 
 // Why the library can't work with the ggml in this process.
@@ -16,6 +16,12 @@ STRATA_EXPORT const char* strata_problem() { return host().problem.c_str(); }
 STRATA_EXPORT const char* strata_kernels() {
     Device* device = backend_registry()->get_device(backend_registry(), 0);
     return device->get_description(device);
+}
+
+// Whether weights of a type have a kernel of Strata's own, as opposed to ggml's dot product.
+STRATA_EXPORT int strata_has_kernel(int type) {
+    const cpu::Kernel* kernel = cpu::find_kernel(Type(type));
+    return kernel && kernel->native;
 }
 
 // Shares the llama context's thread pool. Without OpenMP, ggml would otherwise start threads for every hand-over.
@@ -34,6 +40,14 @@ STRATA_EXPORT void strata_routing_counts(uint64_t* counts, int layers, int exper
     for (int layer = 0; layer < layers; ++layer) {
         const std::atomic<uint64_t>* counters = tiers::routing_counts(layer, experts);
         for (int expert = 0; expert < experts; ++expert) *counts++ = counters ? counters[expert].load() : 0;
+    }
+}
+
+// Fills `counts` with the routes of each layer that came with an id of -1.
+STRATA_EXPORT void strata_unrouted_counts(uint64_t* counts, int layers) {
+    for (int layer = 0; layer < layers; ++layer) {
+        const std::atomic<uint64_t>* counter = tiers::unrouted_count(layer);
+        counts[layer] = counter ? counter->load() : 0;
     }
 }
 
@@ -59,26 +73,10 @@ STRATA_EXPORT const char* strata_open_disk_tier(uint64_t budget) {
     });
 }
 
-// Gives a layer to a CUDA device that has `budget` bytes for all its layers. `profile` has a count for each expert.
-STRATA_EXPORT void strata_assign_layer(int layer, int device, uint64_t budget, const float* profile) {
-    tiers::GpuSettings& settings = state().gpu_settings;
-    settings.devices[layer] = device;
-    settings.budgets[device] = size_t(budget);
-    settings.profile[layer].assign(profile, profile + state().catalog[layer].experts);
-}
-
-STRATA_EXPORT const char* strata_open_gpu_tier(int swaps) {
-    return attempt([swaps] {
-        state().gpu_settings.swaps = swaps;
-        state().tiers.gpu = tiers::open_gpu_tier(state().catalog, state().gpu_settings);
-        return "";
-    });
-}
-
-// Call it once the tiers are open. `profile` has a count for each expert.
+// `profile` has a count for each expert, or -1 for one that needs no place in RAM.
 STRATA_EXPORT void strata_warm_layer(int layer, const float* profile) {
-    const tiers::Tiers& tiers = state().tiers;
-    if (tiers.disk && tiers.disk->holds(layer)) tiers.warm(layer, {profile, profile + state().catalog[layer].experts});
+    tiers::DiskTier& disk = *state().tiers.disk;
+    if (disk.holds(layer)) disk.warm(layer, {profile, profile + state().catalog[layer].experts});
 }
 
 // Why a read has failed. Results since the last call are then wrong, but later ones are not affected.
@@ -86,15 +84,9 @@ STRATA_EXPORT const char* strata_take_disk_error() {
     return attempt([] { return state().tiers.disk ? state().tiers.disk->take_error() : ""; });
 }
 
-// Why the GPU has failed. After that, results are wrong, and the process must start again.
-STRATA_EXPORT const char* strata_gpu_error() {
-    return attempt([] { return state().tiers.gpu ? state().tiers.gpu->error() : ""; });
-}
-
 STRATA_EXPORT void strata_close_tiers() {
     state().tiers = {};
     state().catalog = {};
-    state().gpu_settings = {};
 }
 
 }  // namespace strata::ggml

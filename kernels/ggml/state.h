@@ -10,7 +10,6 @@ struct State {
     ThreadPool* thread_pool = nullptr;
     bool takes_attention = false;
     tiers::Catalog catalog;
-    tiers::GpuSettings gpu_settings;
     tiers::Tiers tiers;
 };
 

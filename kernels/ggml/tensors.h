@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "cpu/matrix.h"
-#include "ggml/abi.h"
+#include "ggml/host.h"
 
 namespace strata::ggml {
 
@@ -14,6 +14,11 @@ inline bool is_view(const Tensor* node) {
 }
 
 inline bool has_float_rows(const Tensor* tensor) { return tensor->type == Type::F32 && tensor->nb[0] == sizeof(float); }
+
+inline bool has_plain_rows(const Tensor* weights) {
+    const TypeTraits& traits = *host().type_traits(weights->type);
+    return weights->nb[0] == traits.type_size && weights->nb[1] == weights->ne[0] / traits.blck_size * traits.type_size;
+}
 
 inline bool is_matrix(const Tensor* tensor) { return tensor->ne[2] == 1 && tensor->ne[3] == 1; }
 

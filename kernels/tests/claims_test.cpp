@@ -11,10 +11,12 @@ namespace strata::tests {
 void test_claims() {
     using namespace ggml;
     Buffer buffer{{}, host().cpu_buffer_type()};
-    Tensor weights{}, inputs{}, product{}, activation{}, sum{};
+    Tensor weights{}, inputs{}, ids{}, product{}, activation{}, sum{};
     weights.type = Type::Q4_K;
     weights.buffer = &buffer;
-    inputs.nb[0] = sizeof(float);
+    weights.nb[0] = host().type_traits(weights.type)->type_size;
+    inputs.nb[0] = ids.nb[0] = sizeof(float);
+    product.src[2] = &ids;
     product.op = Op::MulMatId;
     activation.op = Op::Glu;
     sum.op = Op::Add;

@@ -72,15 +72,15 @@ std::vector<float> run(Layer& layer, Batch& batch, cpu::Instructions instruction
     std::vector<float> outputs(tokens * kOutputs * (summed ? 1 : kSlots), NAN);
     std::atomic<uint64_t> counts[kExperts] = {};
     cpu::ExpertBlock block{};
-    block.gate = layer.gate.view;
-    block.up = layer.up.view;
-    block.down = layer.down.view;
+    block.gate = {layer.gate.view, cpu::kGate};
+    block.up = {layer.up.view, cpu::kUp};
+    block.down = {layer.down.view, cpu::kDown};
     if (layer.biased) {
-        block.gate_bias = {layer.gate_bias.data(), layer.width * sizeof(float)};
-        block.up_bias = {layer.up_bias.data(), layer.width * sizeof(float)};
-        block.down_bias = {layer.down_bias.data(), kOutputs * sizeof(float)};
+        block.gate.bias = {layer.gate_bias.data(), layer.width * sizeof(float)};
+        block.up.bias = {layer.up_bias.data(), layer.width * sizeof(float)};
+        block.down.bias = {layer.down_bias.data(), kOutputs * sizeof(float)};
     }
-    block.gating = layer.gating;
+    block.activation = cpu::Activation::swiglu(layer.gating);
     block.vectors = &cpu::vector_ops(instructions);
     block.experts = kExperts;
     block.slots = kSlots;

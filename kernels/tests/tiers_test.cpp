@@ -1,10 +1,12 @@
-// The disk tier and the CUDA tier, against the same block computed from RAM.
+// The disk tier, against the same block computed from RAM, and against the bytes of its file.
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
 
-#include "cuda/cuda_tier.cu"
 #include "tests/support.h"
+#include "tiers/counters.h"
+#include "tiers/tiered_job.h"
 
 namespace strata::tests {
 namespace {
@@ -17,6 +19,7 @@ struct StoredModel {
     std::vector<RandomWeights> stacks;  // by layer, then role
     tiers::Catalog catalog;
     size_t bytes = 0;
+    std::string whole;
 
     StoredModel(Type gate_up, Type down) {
         const int columns = columns_for(gate_up, 1), width = columns_for(down, 1);
@@ -43,30 +46,30 @@ struct StoredModel {
     // Room for the overflow area and about a third of the experts, with each matrix padded to pages.
     size_t disk_budget() const { return (bytes + kLayers * kExperts * 6 * tiers::kPage) * 2 / 3; }
 
-    tiers::GpuSettings gpu_settings(double share, int swaps) const {
-        tiers::GpuSettings settings{{}, {}, {}, swaps};
-        for (int layer = 0; layer < kLayers; ++layer) {  // each on a device of its own
-            settings.devices[layer] = layer;
-            settings.budgets[layer] = size_t(share * bytes / kLayers);
-            settings.profile[layer] = {0, 0, 0, 5, 0, 9, 0, 0, 7, 0, 0, 0};
-        }
-        return settings;
+    // Until `mend`, reads past `size` fail.
+    void cut(size_t size) {
+        std::stringstream text;
+        text << std::ifstream(path, std::ios::binary).rdbuf();
+        whole = text.str();
+        std::filesystem::resize_file(path, size);
     }
+
+    void mend() { std::fstream(path, std::ios::binary | std::ios::in | std::ios::out) << std::exchange(whole, {}); }
 };
 
 // Routes to experts [first, first + span), or to -1. Returns the error against RAM; 0 means the very same bits.
 double run_batch(StoredModel& model, const tiers::Tiers& tiers, int layer, int tokens, int first, int span,
                  bool summed) {
     cpu::ExpertBlock block{};
-    block.gate = model.stacks[layer * cpu::kRoles].view;
-    block.up = model.stacks[layer * cpu::kRoles + 1].view;
-    block.down = model.stacks[layer * cpu::kRoles + 2].view;
+    block.gate = {model.stacks[layer * cpu::kRoles].view, cpu::kGate};
+    block.up = {model.stacks[layer * cpu::kRoles + 1].view, cpu::kUp};
+    block.down = {model.stacks[layer * cpu::kRoles + 2].view, cpu::kDown};
     std::vector<float> inputs = random_floats(tokens * block.gate.columns), weights = random_floats(tokens * kSlots);
     std::vector<float> bias = random_floats(kExperts * kOutputs, 0.01f);
     std::vector<int32_t> ids(tokens * kSlots);
     for (int32_t& id : ids)
         id = &id != ids.data() && generator() % 8 == 0 ? -1 : int(first + generator() % span) % kExperts;
-    block.gating = {1, INFINITY, 0};
+    block.activation = cpu::Activation::swiglu({1, INFINITY, 0});
     block.vectors = &cpu::vector_ops();
     block.experts = kExperts;
     block.slots = kSlots;
@@ -74,13 +77,13 @@ double run_batch(StoredModel& model, const tiers::Tiers& tiers, int layer, int t
     block.inputs = {inputs.data(), block.gate.columns * sizeof(float)};
     block.ids = {ids.data(), kSlots * sizeof(int32_t)};
     if (summed) block.router_weights = {weights.data(), kSlots * sizeof(float), sizeof(float)};
-    if (summed) block.down_bias = {bias.data(), kOutputs * sizeof(float)};
+    if (summed) block.down.bias = {bias.data(), kOutputs * sizeof(float)};
     std::vector<float> expected(tokens * kOutputs * (summed ? 1 : kSlots), NAN), results = expected;
     block.outputs = {expected.data(), expected.size() / tokens * sizeof(float), kOutputs * sizeof(float)};
     cpu::ExpertJob plain(block, 1);
     run_job(plain, 1);
     block.outputs.data = results.data();
-    if (tiers.disk) block.gate.data = block.up.data = block.down.data = reinterpret_cast<const uint8_t*>(ids.data());
+    block.gate.data = block.up.data = block.down.data = reinterpret_cast<const uint8_t*>(ids.data());
     tiers::TieredJob tiered(block, layer, tiers, 3);
     run_job(tiered, 3);
     return relative_error(results, {expected.begin(), expected.end()});
@@ -90,8 +93,7 @@ uint64_t take(tiers::Counter counter) { return tiers::counters[counter].exchange
 
 void check_disk_tier(bool use_system_queue) {
     StoredModel model(Type::Q8_0, Type::Q2_0);
-    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue),
-                       nullptr};
+    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue)};
     for (int step = 0; step < 60; ++step) {
         const int tokens = step % 10 == 9 ? 50 : 1 + step % 4;
         check(run_batch(model, tiers, step % kLayers, tokens, 0, kExperts, step % 3) == 0,
@@ -100,12 +102,10 @@ void check_disk_tier(bool use_system_queue) {
     check(take(tiers::kDiskMisses) > kLayers * kExperts, "a budget this small must read experts more than once");
     for (int step = 0; step < 60; ++step) run_batch(model, tiers, 0, 1, 4, 2, true);
     check(take(tiers::kDiskMisses) <= 12, "two busy experts should come to stay in RAM");
-    std::stringstream whole;
-    whole << std::ifstream(model.path, std::ios::binary).rdbuf();
-    std::filesystem::resize_file(model.path, 64);
+    model.cut(64);
     run_batch(model, tiers, 1, 40, 0, kExperts, true);
     check(tiers.disk->take_error().find("cut short") != std::string::npos, "a failed read is reported");
-    std::ofstream(model.path, std::ios::binary) << whole.rdbuf();
+    model.mend();
     check(run_batch(model, tiers, 1, 40, 0, kExperts, true) == 0 && tiers.disk->take_error().empty(),
           "a failed read leaves nothing behind");
 }
@@ -113,8 +113,7 @@ void check_disk_tier(bool use_system_queue) {
 // The routers are random, so most guesses are wrong.
 void check_reading_ahead(bool use_system_queue) {
     StoredModel model(Type::Q8_0, Type::Q2_0);
-    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue),
-                       nullptr};
+    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue)};
     const RandomWeights router(Type::F32, cpu::best_instructions(), kExperts, model.stacks[0].view.columns);
     const std::vector<float> norm(router.view.columns, 0);
     tiers.routers = {{0, {router.view, norm.data()}}, {1, {router.view, norm.data()}}};
@@ -141,79 +140,87 @@ void check_forecast_depth() {
 
 void check_warm_start() {
     StoredModel model(Type::Q8_0, Type::Q2_0);
-    const tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget()),
-                             tiers::open_gpu_tier(model.catalog, model.gpu_settings(0.3, 0))};
+    const tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget())};
     take(tiers::kDiskBytes), take(tiers::kDiskMisses);
-    tiers.warm(1, {0, 0, 0, 5, 0, 9, 0, 0, 7, 0, 0, 0});
-    check(take(tiers::kDiskBytes) == 0, "experts that are unused, or on the GPU, are not read at start");
-    tiers.warm(0, {0, 0, 0, 5, 0, 9, 0, 0, 7, 1, 2, 0});
-    check(run_batch(model, tiers, 0, 8, 9, 2, true) == 0, "a warm start changes the result");
+    tiers.disk->warm(1, std::vector<float>(kExperts, -1));
+    check(take(tiers::kDiskBytes) == 0, "experts that are on a GPU are not read at start");
+    tiers.disk->warm(0, {0, 0, 0, -1, 0, -1, 0, 0, 7, 1, 2, 0});
+    check(run_batch(model, tiers, 0, 8, 8, 3, true) == 0, "a warm start changes the result");
     check(take(tiers::kDiskMisses) == 0, "the experts read at start are hits");
 }
 
-void check_gpu_types() {
-    for (const Type type : kTypes) {
-        if (!cuda::has_kernel(type)) continue;
-        StoredModel model(type, type);
-        const tiers::Tiers tiers{nullptr, tiers::open_gpu_tier(model.catalog, model.gpu_settings(1.5, 0))};
-        for (const int tokens : {1, 5}) {
-            const double error = run_batch(model, tiers, 0, tokens, 0, kExperts, false);
-            check(error > 0 && error < 0.03, name_of(type) + " on the GPU: error " + std::to_string(error));
+// Whether the tier gives an expert's own bytes for these roles.
+bool serves(tiers::DiskTier& disk, const StoredModel& model, int layer, const std::vector<int>& routes, int roles) {
+    bool right = true;
+    for (int expert = 0; expert < kExperts; ++expert) {
+        for (int role = 0; routes[expert] && role < cpu::kRoles; ++role) {
+            if (!(roles >> role & 1)) continue;
+            const cpu::Weights& weights = model.stacks[layer * cpu::kRoles + role].view;
+            disk.wait(expert, role);
+            right &= !std::memcmp(disk.matrix(expert, role), weights.at(expert, 0), weights.expert_bytes);
         }
-        // The unpacking itself must be exact.
-        const RandomWeights& stack = model.stacks[0];
-        cuda::Launch launch{};
-        static cpu::Codebooks books;
-        cpu::read_codebooks(books);
-        launch.books = &books;
-        const cuda::Matrix matrix{type, stack.view.rows, stack.view.columns, stack.view.row_bytes, 0};
-        const std::vector<float> input = random_floats(matrix.columns);
-        std::vector<float> results(matrix.rows);
-        std::vector<double> expected;
-        for (int row = 0; row < matrix.rows; ++row) {
-            expected.push_back(stack.dot(0, row, input.data()));
-            for (int lane = 0; lane < cuda::kLanes; ++lane) {
-                results[row] += cuda::partial_dot<false>(launch, matrix, stack.bytes.data(), row, lane, input.data());
-            }
-        }
-        check(relative_error(results, expected) < 1e-5, name_of(type) + " unpacks wrongly on the GPU");
     }
+    return right;
 }
 
-void check_swaps_racing_compute() {
+std::vector<int> only(int first, int count, int value) {
+    std::vector<int> by_expert(kExperts);
+    std::fill_n(by_expert.begin() + first, count, value);
+    return by_expert;
+}
+
+// A layer doesn't run in every step: the last is skipped in a part of a prompt that has no outputs.
+void check_guess_evicted_by_another() {
     StoredModel model(Type::Q8_0, Type::Q2_0);
-    tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget()),
-                       tiers::open_gpu_tier(model.catalog, model.gpu_settings(0.45, 2))};
-    take(tiers::kGpuRoutes), take(tiers::kGpuSwaps), take(tiers::kDiskRoutes);
-    run_batch(model, tiers, 0, 1, 5, 1, false);
-    check(take(tiers::kGpuRoutes) > 0 && take(tiers::kDiskRoutes) == 0,
-          "the profile's busiest expert starts on the GPU");
-    for (int step = 0; step < 600; ++step) {  // the busy experts keep moving
-        const double error = run_batch(model, tiers, step % kLayers, 1 + step % 3, step / 30, 4, step % 5);
-        check(error < 0.05, "a swap spoiled a result: error " + std::to_string(error));
+    tiers::DiskTier disk(model.catalog, model.disk_budget());
+    for (const int first : {0, kExperts / 2}) {
+        disk.begin(0, only(0, 1, 1), 1, kSlots);
+        disk.read_ahead(1, only(first, kExperts / 2, tiers::kRead));
     }
-    check(take(tiers::kGpuSwaps) > 10, "experts should be swapped in");
-    const uint64_t hits = take(tiers::kGpuRoutes);
-    check(hits > 1200 && take(tiers::kDiskRoutes) > 0,
-          "the cache should follow the busy experts: " + std::to_string(hits));
-    check(run_batch(model, tiers, 0, 40, 0, kExperts, true) == 0, "a big batch stays on the CPU");
-    check(tiers.gpu->error().empty(), "no error");
-    shim_fails_streams = true;
-    run_batch(model, tiers, 0, 8, 0, kExperts, true);
-    shim_fails_streams = false;
-    check(tiers.gpu->error().find("injected fault") != std::string::npos, "a GPU error is reported");
+    disk.begin(1, only(0, 1, 1), 1, kSlots);
+    check(serves(disk, model, 1, only(0, 1, 1), tiers::kAllRoles), "a guess that was evicted is read again");
 }
 
-void check_refusal(const StoredModel& model, std::atomic<bool>* fault, const std::string& reason) {
-    std::string given;
-    if (fault) *fault = true;
-    try {
-        tiers::open_gpu_tier(model.catalog, model.gpu_settings(0.5, 1));
-    } catch (const std::runtime_error& error) {
-        given = error.what();
+std::vector<int> random_choices(int most) {
+    const unsigned one_in = 1 + generator() % 6;
+    std::vector<int> by_expert(kExperts);
+    for (int& value : by_expert) value = generator() % one_in ? 0 : 1 + generator() % most;
+    return by_expert;
+}
+
+// One layer's batch: whole, a product at a time, or given up part of the way through.
+bool run_random_layer(tiers::DiskTier& disk, const StoredModel& model) {
+    const int layer = generator() % kLayers, tokens = 1 + generator() % 40;
+    const std::vector<int> routes = random_choices(3);
+    std::vector<int> parts = {tiers::kAllRoles};
+    if (generator() % 3 == 0) parts = {1 << cpu::kUp, 1 << cpu::kGate, 1 << cpu::kDown};
+    if (generator() % 8 == 0) parts = {1 << cpu::kGate};
+    bool right = true;
+    for (const int roles : parts) {
+        disk.begin(layer, routes, tokens, kSlots, roles);
+        while (generator() % 2) disk.read_ahead((layer + 1) % kLayers, random_choices(tiers::kRead));
+        right &= serves(disk, model, layer, routes, roles);
     }
-    if (fault) *fault = false;
-    check(given.find(reason) != std::string::npos, "expected a refusal with '" + reason + "', got '" + given + "'");
+    return right;
+}
+
+// Under random routes, guesses, evictions and failed reads, a step either reports an error or reads the right bytes.
+void check_against_the_file(bool use_system_queue, double share) {
+    StoredModel model(Type::Q8_0, Type::Q2_0);
+    tiers::DiskTier disk(model.catalog, size_t(model.disk_budget() * share), use_system_queue);
+    int failures = 0, since_damage = 100;
+    for (int step = 0; step < 300; ++step, ++since_damage) {
+        const bool damaged = generator() % 25 == 0;
+        if (damaged) model.cut(generator() % model.bytes), since_damage = 0;
+        bool right = true;
+        for (int layers = 1 + generator() % 3; layers; --layers) right &= run_random_layer(disk, model);
+        if (damaged) model.mend();
+        const bool failed = !disk.take_error().empty();
+        failures += failed;
+        check(right || failed, "a route read another expert's bytes at step " + std::to_string(step));
+        check(!failed || since_damage < 10, "a step failed long after the file was mended");
+    }
+    check(failures > 0, "some reads should have failed");
 }
 
 }  // namespace
@@ -223,15 +230,11 @@ void test_tiers() {
         check_reading_ahead(use_system_queue);
         take(tiers::kDiskMisses);
         check_disk_tier(use_system_queue);
+        for (const double share : {0.8, 1.0}) check_against_the_file(use_system_queue, share);
     }
+    check_guess_evicted_by_another();
     check_forecast_depth();
     check_warm_start();
-    check_gpu_types();
-    check_swaps_racing_compute();
-    const StoredModel model(Type::Q8_0, Type::Q8_0);
-    check_refusal(model, &shim_corrupts_copies, "differ from the CPU's");
-    check_refusal(model, &shim_fails_allocations, "allocate");
-    check_refusal(StoredModel(Type::Q8_0, Type::Q5_0), nullptr, "no kernel for q5_0");
 }
 
 }  // namespace strata::tests

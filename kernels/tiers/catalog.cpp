@@ -73,7 +73,8 @@ void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least
 Files::Files(const Catalog& catalog, bool cached) {
     for (const auto& [layer, files] : catalog) {
         for (const Stack& stack : files.stacks) {
-            if (!files_.count(stack.path)) files_[stack.path] = std::make_unique<File>(stack.path, cached);
+            if (stack.rows && !files_.count(stack.path))
+                files_[stack.path] = std::make_unique<File>(stack.path, cached);
         }
     }
 }

@@ -40,7 +40,7 @@ private:
 
 using cpu::kDown, cpu::kGate, cpu::kRoles, cpu::kUp;
 
-// One matrix of every expert in a layer.
+// One matrix of every expert in a layer. It has no rows if they have none in that role.
 struct Stack {
     std::string path;
     uint64_t offset = 0;  // of expert 0's matrix

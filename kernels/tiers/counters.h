@@ -7,7 +7,14 @@
 namespace strata::tiers {
 
 // The order is part of the C interface.
-enum Counter { kGpuRoutes, kDiskRoutes, kDiskMisses, kForeseenMisses, kDiskBytes, kGpuSwaps, kGpuBytes, kCounters };
+enum Counter {
+    kDiskRoutes,
+    kDiskMisses,
+    kForeseenMisses,
+    kDiskBytes,
+    kLoneProducts,  // products of blocks that were not computed as a whole
+    kCounters,
+};
 
 inline std::atomic<uint64_t> counters[kCounters];
 
@@ -15,13 +22,19 @@ inline void count(Counter counter, uint64_t amount = 1) {
     counters[counter].fetch_add(amount, std::memory_order_relaxed);
 }
 
-constexpr int kMostCountedLayers = 256;
-constexpr int kMostCountedExperts = 1024;
+constexpr int kMostCountedLayers = 512;
+constexpr int kMostCountedExperts = 1024;  // both are llama.cpp's limits
 
 // The routes to each of a layer's experts, or null if the layer is past these limits.
 inline std::atomic<uint64_t>* routing_counts(int layer, int experts) {
     static std::atomic<uint64_t> counts[kMostCountedLayers][kMostCountedExperts];
     return layer >= 0 && layer < kMostCountedLayers && experts <= kMostCountedExperts ? counts[layer] : nullptr;
+}
+
+// A layer's routes that reached the CPU with an id of -1, because a GPU computes them.
+inline std::atomic<uint64_t>* unrouted_count(int layer) {
+    static std::atomic<uint64_t> counts[kMostCountedLayers];
+    return layer >= 0 && layer < kMostCountedLayers ? &counts[layer] : nullptr;
 }
 
 }  // namespace strata::tiers

@@ -14,6 +14,7 @@ namespace {
 
 // A matrix is read with the whole pages around it.
 size_t padded_bytes(const Stack& stack) {
+    if (!stack.rows) return 0;
     return round_up(stack.bytes() + (stack.stride % kPage ? kPage : stack.offset % kPage), kPage);
 }
 
@@ -63,6 +64,7 @@ DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
         next += layer.owners.size() * layer.slot_bytes;
     }
     overflow_ = next;
+    std::fill_n(overflow_, overflow, 0);  // or the first prompt would wait for its pages
 }
 
 // An empty slot, or else that of the lowest-ranked expert which is not in use. False if all are.
@@ -81,6 +83,7 @@ bool DiskTier::give_slot(Layer& layer, int expert, const std::vector<int>& in_us
     if (const int owner = std::exchange(layer.owners[best], expert); owner >= 0) {
         wait_for(layer.places[owner]);  // a wrong guess may still be on its way
         layer.slots[owner] = -1;
+        layer.places[owner].guessed = false;
     }
     layer.slots[expert] = best;
     layer.places[expert].memory = layer.memory + best * layer.slot_bytes;
@@ -91,11 +94,19 @@ void DiskTier::wait_for(const Place& place) {
     for (const Read& read : place.reads) reader_.wait(read);
 }
 
+// A batch that has not used all its matrices may still have some on their way to the overflow area.
+void DiskTier::end_batch() {
+    for (size_t expert = 0; current_ && expert < current_routes_.size(); ++expert) {
+        if (current_routes_[expert]) wait_for(current_->places[expert]);
+    }
+    current_ = nullptr;
+}
+
 void DiskTier::warm(int number, const std::vector<float>& profile) {
     Layer& layer = layers_.at(number);
     std::vector<int> experts = layer.ranking.seed(profile);
-    const size_t used = std::count_if(profile.begin(), profile.end(), [](float count) { return count > 0; });
-    experts.resize(std::min(used, layer.owners.size()));
+    const size_t wanted = std::count_if(profile.begin(), profile.end(), [](float count) { return count >= 0; });
+    experts.resize(std::min(wanted, layer.owners.size()));
     std::sort(experts.begin(), experts.end());  // as they lie in the file
     const std::vector<int> all(profile.size(), 1);
     for (const int expert : experts) give_slot(layer, expert, all);
@@ -103,8 +114,16 @@ void DiskTier::warm(int number, const std::vector<float>& profile) {
     for (const int expert : experts) wait_for(layer.places[expert]);
 }
 
-void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int slots) {
-    Layer& layer = *(current_ = &layers_.at(number));
+void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int slots, int roles) {
+    Layer& layer = layers_.at(number);
+    if (current_ == &layer && !(roles_served_ & roles) && routes == current_routes_) {
+        roles_served_ |= roles;
+        return;
+    }
+    end_batch();
+    current_ = &layer;
+    current_routes_ = routes;
+    roles_served_ = roles;
     layer.ranking.age(tokens);
     std::vector<int> unread;
     int misses = 0, wrong_guesses = 0;
@@ -148,6 +167,7 @@ void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
     std::vector<Read*> reads;
     const auto add = [&](int expert, int role) {
         const Stack& stack = layer.files->stacks[role];
+        if (!stack.rows) return;
         Read& read = *reads.emplace_back(&layer.places[expert].reads[role]);
         read.file = &files_.of(stack);
         read.destination = layer.places[expert].memory + layer.offsets[role];
@@ -165,6 +185,7 @@ void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
 std::string DiskTier::take_error() {
     const std::string error = reader_.take_error();
     if (error.empty()) return error;
+    end_batch();
     for (auto& [number, layer] : layers_) {
         for (Place& place : layer.places) wait_for(place), place.guessed = false;
         std::fill(layer.owners.begin(), layer.owners.end(), -1);
@@ -174,10 +195,11 @@ std::string DiskTier::take_error() {
     return error;
 }
 
-const uint8_t* DiskTier::matrix(int expert, int role) {
-    const Place& place = current_->places[expert];
-    reader_.wait(place.reads[role]);
-    return place.memory + current_->offsets[role] + current_->files->stacks[role].start(expert) % kPage;
+const uint8_t* DiskTier::matrix(int expert, int role) const {
+    return current_->places[expert].memory + current_->offsets[role] +
+           current_->files->stacks[role].start(expert) % kPage;
 }
+
+void DiskTier::wait(int expert, int role) { reader_.wait(current_->places[expert].reads[role]); }
 
 }  // namespace strata::tiers

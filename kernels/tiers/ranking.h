@@ -34,7 +34,8 @@ public:
         std::vector<int> order(profile.size());
         std::iota(order.begin(), order.end(), 0);
         std::stable_sort(order.begin(), order.end(), [&](int one, int other) { return profile[one] > profile[other]; });
-        for (const int expert : order) use(expert, profile[expert] / std::max(profile[order[0]], 1.0f), 1);
+        const float most = std::max(profile[order[0]], 1.0f);
+        for (const int expert : order) use(expert, std::max(profile[expert], 0.0f) / most, 1);
         return order;
     }
 

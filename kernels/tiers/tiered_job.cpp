@@ -10,8 +10,7 @@ namespace strata::tiers {
 TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tiers, int threads)
     : block_(block),
       layer_(layer),
-      disk_(tiers.disk && tiers.disk->holds(layer) ? tiers.disk.get() : nullptr),
-      gpu_(tiers.gpu.get()),
+      disk_(*tiers.disk),
       divided_(block.tokens <= kMostDividedTokens),
       ids_(block.tokens * block.slots),
       weights_(ids_.size()),
@@ -19,22 +18,21 @@ TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tier
       results_(shared_.add(divided_ ? ids_.size() * block.down.rows * sizeof(float) : 0)) {
     for (int wave = 0; wave < (divided_ ? kWaves : 1); ++wave) {
         cpu::ExpertBlock part = block;
-        part.source = disk_;
+        part.source = &disk_;
         if (divided_) {
             wave_ids_[wave].resize(ids_.size());
             part.ids = {wave_ids_[wave].data(), block.slots * sizeof(int32_t)};
             part.router_weights = {};
-            part.down_bias = {};
-            part.counts = nullptr;
+            part.counts = part.unrouted_count = nullptr;
             part.keeps_unrouted = true;
         }
         wave_workspaces_[wave] = shared_.add(waves_[wave].emplace(part, threads).workspace_bytes(threads));
     }
-    if (!divided_ || !disk_ || !disk_->forecast_depth() || !disk_->holds(layer + 1)) return;
+    if (!divided_ || !block.up || block.inputs_by_slot || !disk_.forecast_depth() || !disk_.holds(layer + 1)) return;
     const auto own = tiers.routers.find(layer), next = tiers.routers.find(layer + 1);
     const auto fits = [&](auto router) {
         return router != tiers.routers.end() && router->second.weights.rows == block.experts &&
-               router->second.weights.columns == block.gate.columns;
+               router->second.weights.columns == block.up.columns;
     };
     if (!fits(own) || !fits(next)) return;
     forecast_.emplace(own->second, next->second, block.tokens, threads);
@@ -47,12 +45,13 @@ void TieredJob::divide() {
         const int token = int(route) / block_.slots, slot = int(route) % block_.slots, id = block_.ids.at(token)[slot];
         ids_[route] = id >= 0 && id < block_.experts ? id : -1;
         weights_[route] = block_.router_weights ? *block_.router_weights.at(token, slot) : 1;
-        if (ids_[route] < 0) continue;
-        ++routes_[id];
-        if (divided_ && block_.counts) block_.counts[id].fetch_add(1, std::memory_order_relaxed);
+        if (ids_[route] >= 0) ++routes_[id];
+        std::atomic<uint64_t>* counter = ids_[route] < 0 ? block_.unrouted_count
+                                         : block_.counts ? block_.counts + id
+                                                         : nullptr;
+        if (divided_ && counter) counter->fetch_add(1, std::memory_order_relaxed);
     }
-    if (gpu_ && divided_) gpu_->begin(layer_, block_, routes_);
-    if (disk_) disk_->begin(layer_, routes_, block_.tokens, block_.slots);
+    disk_.begin(layer_, routes_, block_.tokens, block_.slots, block_.up ? kAllRoles : 1 << block_.down.role);
     if (forecast_) {
         forecast_->take_inputs(block_.inputs);
         forecast_->job().attach(shared(forecast_workspace_));
@@ -63,7 +62,7 @@ void TieredJob::divide() {
         waves_[wave]->redirect({shared(results_), block_.slots * row_bytes, row_bytes});
         for (size_t route = 0; route < ids_.size(); ++route) {
             const int id = ids_[route];
-            const bool in_wave = id >= 0 && routes_[id] && (!disk_ || disk_->was_hit(id)) == (wave == kAtHand);
+            const bool in_wave = id >= 0 && disk_.was_hit(id) == (wave == kAtHand);
             wave_ids_[wave][route] = in_wave ? id : -1;
         }
     }
@@ -74,14 +73,12 @@ void TieredJob::combine(int token) {
     std::vector<int> order(block_.slots);
     std::iota(order.begin(), order.end(), first);
     std::stable_sort(order.begin(), order.end(), [this](int left, int right) { return ids_[left] < ids_[right]; });
-    if (block_.router_weights) std::fill_n(block_.outputs.at(token), rows, 0.0f);
+    if (block_.router_weights && !block_.keeps_unrouted) std::fill_n(block_.outputs.at(token), rows, 0.0f);
     for (const int route : order) {
         float* result = shared<float>(results_) + size_t(route) * rows;
         if (ids_[route] < 0) {
-            if (block_.router_weights) continue;
+            if (block_.router_weights || block_.keeps_unrouted) continue;
             std::fill_n(result, rows, 0.0f);
-        } else if (block_.down_bias) {
-            block_.vectors->add_scaled(result, block_.down_bias.at(ids_[route]), rows, 1);
         }
         if (block_.router_weights) {
             block_.vectors->add_scaled(block_.outputs.at(token), result, rows, weights_[route]);
@@ -97,13 +94,9 @@ void TieredJob::run(int thread) {
     waves_[kAtHand]->run(thread);
     if (!divided_) return;
     reading_ahead_.run(bool(forecast_), [this](int) {
-        disk_->read_ahead(layer_ + 1, forecast_->guesses(disk_->forecast_depth(), block_.slots));
+        disk_.read_ahead(layer_ + 1, forecast_->guesses(disk_.forecast_depth(), block_.slots));
     });
     waves_[kArriving]->run(thread);
-    collecting_.run_and_wait(1, [this](int) {
-        const size_t row_bytes = block_.down.rows * sizeof(float);
-        if (gpu_) gpu_->finish({shared(results_), block_.slots * row_bytes, row_bytes});
-    });
     for (auto& wave : waves_) wave->wait();
     combining_.run(block_.tokens, [this](int token) { combine(token); });
 }

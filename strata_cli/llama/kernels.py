@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import strata_cli.llama
-from strata_cli.llama.library import Library, take_error
+from strata_cli.llama.library import Library
 from strata_cli.packs.header import TYPES, TensorInfo
 
-_COUNTERS = ("gpu_routes", "disk_routes", "disk_misses", "foreseen_misses", "disk_bytes", "gpu_swaps", "gpu_bytes")
+_COUNTERS = ("disk_routes", "disk_misses", "foreseen_misses", "disk_bytes", "lone_products")
+_TYPE_NUMBERS = {name: number for number, (name, *_) in TYPES.items()}
 
 
 class KernelsUnavailableError(Exception):
@@ -40,11 +41,16 @@ class Kernels:
             raise KernelsUnavailableError(str(error)) from None
         if problem := self.handle.strata_problem():
             raise KernelsUnavailableError(problem.decode())
-        if not library.call("ggml_backend_load", ctypes.c_void_p, os.fsencode(path)):
-            raise KernelsUnavailableError(take_error())
+        # Not ggml_backend_load, which on Windows can't open a path that is not ASCII.
+        self.handle.ggml_backend_init.restype = ctypes.c_void_p
+        library.call("ggml_backend_register", None, ctypes.c_void_p(self.handle.ggml_backend_init()))
         self.description: str = self.handle.strata_kernels().decode()
         self.best_candidates = self.handle.strata_best_candidates
         self.best_candidates.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+
+    def has_kernel(self, weight_type: str) -> bool:
+        """Whether the type has one of Strata's own on this processor. The others use ggml's dot products."""
+        return bool(self.handle.strata_has_kernel(_TYPE_NUMBERS[weight_type]))
 
     def share_thread_pool(self, pool: ctypes.c_void_p) -> None:
         self.handle.strata_set_thread_pool(pool)
@@ -58,6 +64,12 @@ class Kernels:
         self.handle.strata_routing_counts(ctypes.c_void_p(counts.ctypes.data), layers, experts)
         return counts
 
+    def unrouted_counts(self, layers: int) -> NDArray[np.uint64]:
+        """By layer, the routes that the kernels were told to skip because a GPU has them."""
+        counts = np.zeros(layers, np.uint64)
+        self.handle.strata_unrouted_counts(ctypes.c_void_p(counts.ctypes.data), layers)
+        return counts
+
     def counters(self) -> dict[str, int]:
         values = (ctypes.c_uint64 * len(_COUNTERS))()
         self.handle.strata_counters(values)
@@ -65,13 +77,8 @@ class Kernels:
 
     def describe_experts(self, layer: int, role: int, path: Path, start: int, tensor: TensorInfo, rows: int) -> None:
         columns, _, experts = tensor.shape
-        kind = next(number for number, (name, *_) in TYPES.items() if name == tensor.type)
         place = (os.fsencode(path), ctypes.c_uint64(start), ctypes.c_uint64(tensor.size // experts))
-        self.handle.strata_describe_experts(layer, role, *place, kind, rows, columns, experts)
-
-    def assign_layer(self, layer: int, device: int, budget: int, profile: Sequence[float]) -> None:
-        counts = (ctypes.c_float * len(profile))(*profile)
-        self.handle.strata_assign_layer(layer, device, ctypes.c_uint64(budget), counts)
+        self.handle.strata_describe_experts(layer, role, *place, _TYPE_NUMBERS[tensor.type], rows, columns, experts)
 
     def warm_layer(self, layer: int, profile: Sequence[float]) -> None:
         self.handle.strata_warm_layer(layer, (ctypes.c_float * len(profile))(*profile))
@@ -82,17 +89,11 @@ class Kernels:
         return str(call(*arguments).decode(errors="replace"))
 
     def open_disk_tier(self, budget: int) -> str:
-        """Returns why it failed, or nothing; as do the next three."""
+        """Returns why it failed, or nothing; as does the next."""
         return self._problem("strata_open_disk_tier", ctypes.c_uint64(budget))
-
-    def open_gpu_tier(self, swaps: int) -> str:
-        return self._problem("strata_open_gpu_tier", swaps)
 
     def take_disk_error(self) -> str:
         return self._problem("strata_take_disk_error")
-
-    def gpu_error(self) -> str:
-        return self._problem("strata_gpu_error")
 
     def close_tiers(self) -> None:
         self.handle.strata_close_tiers()
