@@ -16,12 +16,12 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size
 from strata_cli.installer.hardware import System, choose_accelerator
-from strata_cli.llama.isolated import quantize, run_isolated
+from strata_cli.llama.isolated import measured_plan, quantize, run_isolated
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store
 from strata_cli.planning.machine import Installation, processor_name
-from strata_cli.planning.plan import describe_plan, make_plan
+from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import model_spec
 from strata_cli.server.registry import running_servers
 
@@ -84,7 +84,7 @@ def _model(reference: str | None, found: Installation, options: EngineOptions) -
     spec = model_spec(pack, options)
     types = sorted({tensor.type for tensor in spec.shards.tensors})
     yield Finding("Model", f"{pack.name}, {pack.manifest.architecture}, {format_size(pack.size)}, {' '.join(types)}")
-    yield Finding("Plan", "\n".join(describe_plan(make_plan(spec.shape, found.machine, options))))
+    yield Finding("Plan", "\n".join(describe_plan(measured_plan(spec))))
 
 
 def _checked(topic: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:

@@ -1,7 +1,8 @@
 """A multi-token prediction (MTP) head: one extra layer that guesses the tokens after the next.
 
 It has a context of its own. Its input at each position is that position's token and the model's hidden state from
-the position before, so every batch that the model runs is mirrored into it.
+the position before, so every batch that the model runs is mirrored into it. Gemma 4's head differs: it attends to the
+model's own KV cache and writes nothing there, so it needs no mirroring, and makes all its guesses from one position.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,10 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from strata_cli.base.errors import EngineError
 from strata_cli.llama.context import Chunk, Context, Floats, view_floats
 from strata_cli.llama.library import llama
 from strata_cli.llama.loader import Loader
-from strata_cli.planning.plan import MOST_OUTPUTS
+from strata_cli.llama.parameters import head_parameters
 
 
 class DraftHead:
@@ -22,7 +22,8 @@ class DraftHead:
         self._target = target
         self._width = width
         self._rows: dict[int, tuple[int, Floats]] = {}  # by slot: the position and hidden states of its last chunk
-        llama.llama_set_embeddings_nextn(target.handle, True, False)
+        self._shares_cache = llama.llama_get_ctx_other(own.handle) == target.handle
+        llama.llama_set_embeddings_nextn(target.handle, True, self._shares_cache)  # then only outputs' states count
         llama.llama_set_embeddings_nextn(own.handle, True, True)
 
     def forget(self, slot: int) -> None:
@@ -38,7 +39,19 @@ class DraftHead:
         known = 0 < position - first <= len(rows)
         return rows[position - first - 1 : position - first] if known else np.zeros((1, self._width), np.float32)
 
+    def _keep_outputs(self, chunks: Sequence[Chunk]) -> None:
+        end = 0
+        for chunk in chunks:
+            end += len(chunk.tokens)
+            rows = np.empty((chunk.outputs, self._width), np.float32)
+            for row, index in zip(rows, range(end - chunk.outputs, end), strict=True):
+                row[:] = view_floats(llama.llama_get_embeddings_nextn_ith(self._target.handle, index), self._width)
+            self._rows[chunk.slot] = (chunk.position + len(chunk.tokens) - chunk.outputs, rows)
+
     def mirror(self, chunks: Sequence[Chunk]) -> None:
+        if self._shares_cache:
+            self._keep_outputs(chunks)
+            return
         total = sum(len(chunk.tokens) for chunk in chunks)
         states = view_floats(llama.llama_get_embeddings_nextn(self._target.handle), total * self._width)
         states, inputs = states.reshape(total, self._width), []
@@ -55,7 +68,7 @@ class DraftHead:
         while True:
             self.context.decode([Chunk(slot, position, [token], 1)], hidden)
             logits = self.context.logits(0)
-            token, position = int(logits.argmax()), position + 1
+            token, position = int(logits.argmax()), position + (not self._shares_cache)
             pointer = llama.llama_get_embeddings_nextn_ith(self.context.handle, 0)
             hidden = view_floats(pointer, self._width).reshape(1, -1).copy()
             yield token, float(1 / np.exp(logits[logits > logits[token] - 12] - logits[token]).sum())
@@ -64,14 +77,5 @@ class DraftHead:
 def load_head(loader: Loader, target_model: int, target: Context, undo: ExitStack) -> DraftHead:
     draft = loader.spec.draft
     model = loader.load_weights([draft], undo, with_head=True) if draft else target_model
-    sizes = [
-        (llama.llama_model_n_embd_out(each), llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(each)))
-        for each in (model, target_model)
-    ]
-    if sizes[0] != sizes[1]:
-        raise EngineError(f"{draft} was made for another model.\nPass this model's MTP head, or leave out --mtp.")
-    parameters = loader.context_parameters()
-    parameters.ctx_type, parameters.ctx_other = llama.LLAMA_CONTEXT_TYPE_MTP, target.handle
-    parameters.n_ubatch = max(parameters.n_batch // 4, MOST_OUTPUTS)
-    parameters.n_ctx += 256  # guesses for one slot stay in its cache while the next slot drafts
-    return DraftHead(target, loader.open_context(model, parameters, undo), sizes[0][0])
+    context = loader.open_context(model, head_parameters(loader.spec, loader.plan, target.handle), undo)
+    return DraftHead(target, context, llama.llama_model_n_embd_out(model))

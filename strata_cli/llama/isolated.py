@@ -1,6 +1,7 @@
 """One-off native work, done in a child process so that it can be interrupted and can't take Strata down."""
 
 import importlib
+import os
 import queue
 import re
 from importlib import metadata
@@ -11,10 +12,12 @@ from strata_cli.base.child import Child, connect_to_parent, leave
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.planning.machine import Machine
+from strata_cli.planning.plan import Plan
+from strata_cli.planning.spec import ModelSpec
 
 
 def run_isolated(purpose: str, function: str, *arguments: object) -> Any:
-    """Calls a function of isolated_calls.py in a child."""
+    """Calls a function of isolated_calls.py in a child, or `module.function` of another module of this package."""
     child = Child(__name__)
     try:
         child.channel.send((function, arguments))
@@ -37,10 +40,16 @@ def find_machine(rpc: str | None) -> Machine:
     return machine
 
 
+def measured_plan(spec: ModelSpec) -> Plan:
+    """The plan that a start would make now, with llama.cpp's own sizes. No weights are read."""
+    plan: Plan = run_isolated("sizing the model", "plan_model", spec)
+    return plan
+
+
 def may_have_gpus(rpc: str | None) -> bool:
     """Without the half second that it takes to start llama.cpp and ask."""
     libraries = (file.name for file in metadata.files("llama-cpp-python") or ())
-    return bool(rpc) or any(
+    return bool(rpc or os.environ.get("GGML_BACKEND_PATH")) or any(
         re.search("ggml-(cuda|vulkan|metal|hip|sycl|musa).*[.](so|dll|dylib)", name) for name in libraries
     )
 
@@ -50,7 +59,10 @@ def _serve() -> None:
     parent = connect_to_parent(requests.put)
     function, arguments = requests.get()
     try:
-        parent.send(getattr(importlib.import_module("strata_cli.llama.isolated_calls"), function)(*arguments))
+        module, _, name = function.rpartition(".")
+        parent.send(
+            getattr(importlib.import_module(f"strata_cli.llama.{module or 'isolated_calls'}"), name)(*arguments)
+        )
     except StrataError as error:
         parent.send(error)
     leave()

@@ -4,15 +4,20 @@ import ctypes
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from strata_cli.base.errors import StrataError
 from strata_cli.llama.devices import find_devices
+from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import PINNED_VERSION, Library, llama, take_error
+from strata_cli.llama.measurer import Measurer
 from strata_cli.planning.machine import Installation, usable_cores
+from strata_cli.planning.plan import Plan, make_plan
+from strata_cli.planning.spec import ModelSpec
 
 
 def inspect(rpc: str | None) -> Installation:
@@ -29,6 +34,17 @@ def inspect(rpc: str | None) -> Installation:
     except KernelsUnavailableError as error:
         problem = str(error)
     return Installation(find_devices(library, rpc)[0], PINNED_VERSION, backends, features, kernels, problem)
+
+
+def plan_model(spec: ModelSpec) -> Plan:
+    library = Library()
+    with suppress(KernelsUnavailableError):
+        if spec.options.backend == "strata":
+            Kernels(library)
+    machine, devices = find_devices(library, spec.options.rpc)
+    spec = with_usable_head(spec)
+    with Measurer(spec, library, devices) as measure:
+        return make_plan(spec.shape, machine, spec.options, measure)
 
 
 def memory_bandwidth(threads: int) -> float:

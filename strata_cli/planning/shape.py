@@ -10,11 +10,13 @@ from strata_cli.packs.header import Header, LongArray, TensorInfo
 EXPERT_TENSOR = r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight"
 TABLE_TENSOR = "per_layer_token_embd.weight"
 _MOST_LAYERS = 512  # llama.cpp's limit
-_SLIDING_EVERY_OTHER_LAYER = ("gpt-oss", "gemma2")
+_RECURRENT_TENSOR = re.compile(r"\.(ssm_|shortconv|time_mix)")
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The weights' sizes are exact. The rest serves the estimate that is made when llama.cpp can't be asked."""
+
     dense_bytes: int
     expert_bytes: int
     kv_values: int  # per token
@@ -26,8 +28,12 @@ class Layer:
 class ModelShape:
     layers: tuple[Layer, ...]
     draft_layers: tuple[Layer, ...]  # of an MTP head
+    draft_embedding_bytes: int  # a separate head brings its own
+    draft_output_bytes: int
+    nextn_layers: int  # that llama.cpp counts after the model's own, whether or not it loads them
     embedding_bytes: int
     output_bytes: int  # 0 if the embedding doubles as the output
+    other_bytes: int  # of tensors outside the layers
     table_bytes: int
     projector_bytes: int
     trained_context: int
@@ -41,6 +47,18 @@ class ModelShape:
     @property
     def expert_bytes(self) -> int:
         return sum(layer.expert_bytes for layer in self.layers)
+
+    @property
+    def largest_expert_layer(self) -> int:
+        return max(layer.expert_bytes for layer in self.layers)
+
+    @property
+    def draft_dense_bytes(self) -> int:
+        return sum(layer.dense_bytes for layer in self.draft_layers) + self.draft_output_bytes
+
+    @property
+    def draft_expert_bytes(self) -> int:
+        return sum(layer.expert_bytes for layer in self.draft_layers)
 
     @property
     def recurrent(self) -> bool:
@@ -60,25 +78,55 @@ def _per_layer(header: Header, key: str, index: int, default: int) -> int:
     return value if isinstance(value, int) else default
 
 
+def _slides(header: Header, index: int) -> bool:
+    """A file that gives a window and no pattern leaves the pattern to llama.cpp. Most of those slide at least half."""
+    if not header.number("{}.attention.sliding_window"):
+        return False
+    pattern = header.metadata.get(f"{header.architecture}.attention.sliding_window_pattern", 2)
+    if isinstance(pattern, tuple):
+        return index < len(pattern) and bool(pattern[index])
+    return isinstance(pattern, int) and (pattern <= 0 or index % pattern < pattern - 1)
+
+
+def _kv_values(header: Header, index: int) -> int:
+    if index >= header.number("{}.block_count") - header.number("{}.attention.shared_kv_layers"):
+        return 0
+    heads = _per_layer(header, "attention.head_count", index, 1)
+    key = header.number("{}.attention.key_length", header.number("{}.embedding_length") // max(heads, 1))
+    value = header.number("{}.attention.value_length", key)
+    if _slides(header, index):
+        key = header.number("{}.attention.key_length_swa", key)
+        value = header.number("{}.attention.value_length_swa", value)
+    if header.number("{}.attention.key_length_mla"):  # the keys are latents, and double as the values
+        value = 0
+    values = _per_layer(header, "attention.head_count_kv", index, heads) * (key + value)
+    return values and values + 2 * header.number("{}.attention.indexer.key_length")
+
+
+def _state_bytes(header: Header, index: int) -> int:
+    hidden = header.number("{}.embedding_length")
+    if length := header.number("{}.shortconv.l_cache"):
+        return 4 * hidden * (length - 1)
+    if head := header.number("{}.wkv.head_size"):
+        return 4 * hidden * (head + 2)
+    inner, state = header.number("{}.ssm.inner_size"), header.number("{}.ssm.state_size")
+    channels = inner + 2 * header.number("{}.ssm.group_count") * state
+    if head := header.number("{}.kda.head_dim"):
+        inner, state = head * _per_layer(header, "attention.head_count", index, 1), head
+        channels = 3 * inner
+    return 4 * (state * inner + max(header.number("{}.ssm.conv_kernel") - 1, 0) * channels)
+
+
 def _layer(header: Header, index: int, tensors: Sequence[TensorInfo]) -> Layer:
     experts = sum(tensor.size for tensor in tensors if re.fullmatch(EXPERT_TENSOR, tensor.name))
     dense = sum(tensor.size for tensor in tensors) - experts
-    if any(".ssm_" in tensor.name for tensor in tensors):
-        inner, state = header.number("{}.ssm.inner_size"), header.number("{}.ssm.state_size")
-        channels = inner + 2 * header.number("{}.ssm.group_count") * state
-        return Layer(
-            dense, experts, 0, False, 4 * (state * inner + (header.number("{}.ssm.conv_kernel", 1) - 1) * channels)
-        )
-    heads = _per_layer(header, "attention.head_count", index, 1)
-    key = header.number("{}.attention.key_length", header.number("{}.embedding_length") // max(heads, 1))
-    value = 0 if header.number("{}.attention.kv_lora_rank") else header.number("{}.attention.value_length", key)
-    values = _per_layer(header, "attention.head_count_kv", index, heads) * (key + value)
-    values += 2 * header.number("{}.attention.indexer.key_length")
-    return Layer(dense, experts, values, header.architecture in _SLIDING_EVERY_OTHER_LAYER and index % 2 == 0, 0)
+    recurrent = any(_RECURRENT_TENSOR.search(tensor.name) for tensor in tensors)
+    attends = not recurrent or any(".attn_output." in tensor.name for tensor in tensors)
+    values, state = _kv_values(header, index) if attends else 0, _state_bytes(header, index) if recurrent else 0
+    return Layer(dense, experts, values, _slides(header, index), state)
 
 
-def _layers(headers: Sequence[Header]) -> tuple[list[Layer], list[Layer]]:
-    """The model's own layers, and those of its MTP head that the files have weights for."""
+def _layers(headers: Sequence[Header]) -> list[Layer]:
     header = headers[0]
     count = header.number("{}.block_count")
     if not 0 < count <= _MOST_LAYERS:
@@ -87,34 +135,62 @@ def _layers(headers: Sequence[Header]) -> tuple[list[Layer], list[Layer]]:
     for tensor in (tensor for each in headers for tensor in each.tensors):
         if match := re.match(r"blk\.(\d{1,4})\.", tensor.name):
             by_layer.setdefault(int(match[1]), []).append(tensor)
-    layers = [_layer(header, index, by_layer.get(index, ())) for index in range(count)]
-    own = max(1, count - header.number("{}.nextn_predict_layers"))
-    return layers[:own], [layer for layer in layers[own:] if layer.dense_bytes]
+    return [_layer(header, index, by_layer.get(index, ())) for index in range(count)]
+
+
+def _own_layers(header: Header) -> int:
+    return max(0, header.number("{}.block_count") - header.number("{}.nextn_predict_layers"))
+
+
+def holds_head(headers: Sequence[Header]) -> bool:
+    """Whether the files have the weights of the MTP head that they declare. Some are a head and nothing else."""
+    if not headers[0].number("{}.nextn_predict_layers"):
+        return False
+    own = _own_layers(headers[0])
+    return not own or any(t.name == f"blk.{own}.nextn.eh_proj.weight" for each in headers for t in each.tensors)
+
+
+def _nextn_layers(header: Header, declared: Sequence[Layer]) -> int:
+    """Layers without weights are hidden from llama.cpp, unless a per-layer setting's length would give that away."""
+    count = header.number("{}.block_count")
+    per_layer = any(isinstance(value, tuple) and len(value) == count for value in header.metadata.values())
+    return len(declared) if per_layer or any(layer.dense_bytes for layer in declared) else 0
+
+
+def vocabulary_size(header: Header) -> int:
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    return tokens.length if isinstance(tokens, LongArray) else header.number("{}.vocab_size")
+
+
+def _outside_layers(headers: Sequence[Header]) -> dict[str, int]:
+    return {t.name: t.size for each in headers for t in each.tensors if not t.name.startswith("blk.")}
 
 
 def model_shape(headers: Sequence[Header], draft: Header | None = None, projector_bytes: int = 0) -> ModelShape:
-    header = headers[0]
-    sizes = {tensor.name: tensor.size for each in headers for tensor in each.tensors}
-    layers, draft_layers = _layers(headers)
-    if draft:
-        # A separate head brings its own copy of the embedding and the output.
-        own = sum(tensor.size for tensor in draft.tensors if not tensor.name.startswith("blk."))
-        draft_layers = [*_layers([draft])[1], Layer(own, 0, 0, False, 0)]
+    header, layers, sizes = headers[0], _layers(headers), _outside_layers(headers)
+    own = max(1, _own_layers(header))
+    draft_layers = _layers([draft])[_own_layers(draft) :] if draft else layers[own:] if holds_head(headers) else []
+    draft_sizes = _outside_layers([draft] if draft else [])
+    draft_embedding = draft_sizes.pop("token_embd.weight", 0)
+    draft_sizes.setdefault("output.weight", draft_embedding)
     hidden, used = header.number("{}.embedding_length"), header.number("{}.expert_used_count")
     width = header.number("{}.expert_feed_forward_length") or header.number("{}.feed_forward_length")
     feed_forward = used * (width + max(hidden, 2 * width)) if used else 3 * width
     streams = header.number("{}.hyper_connection.count", 1)
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
     return ModelShape(
-        layers=tuple(layers),
+        layers=tuple(layers[:own]),
         draft_layers=tuple(draft_layers),
-        embedding_bytes=sizes.get("token_embd.weight", 0),
-        output_bytes=sizes.get("output.weight", 0),
-        table_bytes=sizes.get(TABLE_TENSOR, 0),
+        draft_embedding_bytes=draft_embedding,
+        draft_output_bytes=sum(draft_sizes.values()),
+        nextn_layers=_nextn_layers(header, layers[own:]),
+        embedding_bytes=sizes.pop("token_embd.weight", 0),
+        output_bytes=sizes.pop("output.weight", 0),
+        table_bytes=sizes.pop(TABLE_TENSOR, 0),
+        other_bytes=sum(sizes.values()),
         projector_bytes=projector_bytes,
         trained_context=header.number("{}.context_length") or 4096,
         sliding_window=header.number("{}.attention.sliding_window"),
-        vocabulary=tokens.length if isinstance(tokens, LongArray) else 0,
+        vocabulary=vocabulary_size(header),
         hidden=hidden,
         activation_width=max(feed_forward, 8 * header.number("{}.ssm.inner_size")) + 2 * hidden * streams,
         experts=header.number("{}.expert_count"),

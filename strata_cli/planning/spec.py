@@ -1,16 +1,18 @@
 """What the model's process is told to load, and what it reports back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
-from strata_cli.packs.header import read_header
+from strata_cli.base.sampling import Sampling, default_sampling
+from strata_cli.base.settings import for_pack
+from strata_cli.packs.header import Header, read_header
 from strata_cli.packs.manifest import PROFILE_NAME, Pack
 from strata_cli.packs.shards import ShardSet
 from strata_cli.planning.plan import Plan
-from strata_cli.planning.shape import ModelShape, model_shape
+from strata_cli.planning.shape import ModelShape, holds_head, model_shape
 
 
 @dataclass(frozen=True)
@@ -22,28 +24,63 @@ class ModelSpec:
     shape: ModelShape
     options: EngineOptions
     folder: Path  # the pack's
+    sampling: Sampling  # for requests that give none
+    head_problem: str = ""  # why a draft head that there is, or should be, is not used
 
     @property
     def profile(self) -> Path:
         """Where routing counts are read at start. The pack's own are also kept up to date."""
         return self.options.expert_profile or self.folder / PROFILE_NAME
 
+    def without_head(self, problem: str) -> "ModelSpec":
+        shape = replace(self.shape, draft_layers=(), draft_embedding_bytes=0, draft_output_bytes=0)
+        return replace(self, draft=None, shape=shape, head_problem=problem)
+
+
+def _projector_bytes(projector: Path) -> int:
+    header = read_header(projector)
+    if header.architecture != "clip":
+        raise StrataError(f"{projector} is not a vision projector.\nPass the model's mmproj file as --mmproj.")
+    return header.file_size
+
+
+def _taps_layers(header: Header) -> bool:
+    return f"{header.architecture}.target_layers" in header.metadata
+
+
+def _separate_head(path: Path, *, is_asked_for: bool) -> Header | str:
+    """Its header, or why it is skipped. A flag that names no head at all is a mistake, and is refused."""
+    header = read_header(path)
+    if _taps_layers(header):
+        return f"{path.name} is an EAGLE-3, DFlash or DSpark head, and Strata runs only MTP heads"
+    if holds_head([header]):
+        return header
+    if is_asked_for:
+        raise StrataError(f"{path} has no MTP head.\nPass the model's mtp file as --mtp, or leave the flag out.")
+    return f"{path.name} has no MTP head"
+
+
+def _refuse_a_lone_head(name: str, shards: ShardSet) -> None:
+    header = shards.header
+    has_first_layer = any(tensor.name.startswith("blk.0.") for tensor in shards.tensors)
+    has_trunk = has_first_layer and header.number("{}.block_count") > header.number("{}.nextn_predict_layers")
+    if _taps_layers(header) or (holds_head(shards.headers) and not has_trunk):
+        raise StrataError(f"{name} is a draft head, not a model.\nRun the model that it was made for.")
+
 
 def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
-    shards = pack.shards()
+    options, shards = for_pack(options, pack.name), pack.shards()
+    _refuse_a_lone_head(pack.name, shards)
     projector = options.mmproj or next(iter(pack.paths("projector")), None)
     draft = (options.mtp or next(iter(pack.paths("draft")), None)) if options.spec != 0 else None
-    projector_bytes = 0
-    if projector:
-        header = read_header(projector)
-        if header.architecture != "clip":
-            raise StrataError(f"{projector} is not a vision projector.\nPass the model's mmproj file as --mmproj.")
-        projector_bytes = header.file_size
-    draft_header = read_header(draft) if draft else None
-    if draft_header and not draft_header.number("{}.nextn_predict_layers"):
-        raise StrataError(f"{draft} has no MTP head.\nPass the model's mtp file as --mtp, or leave the flag out.")
-    shape = model_shape(shards.headers, draft_header, projector_bytes)
-    return ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder)
+    head = _separate_head(draft, is_asked_for=draft == options.mtp) if draft else ""
+    draft, header, problem = (draft, head, "") if isinstance(head, Header) else (None, None, head)
+    shape = model_shape(shards.headers, header, _projector_bytes(projector) if projector else 0)
+    if options.spec != 0 and not shape.draft_layers and shards.header.number("{}.nextn_predict_layers"):
+        problem = problem or "the model's file declares an MTP head and doesn't hold it. --mtp takes a separate one"
+    sampling = default_sampling(options, shards.header.metadata, {})
+    spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem)
+    return spec.without_head("") if options.spec == 0 else spec
 
 
 @dataclass(frozen=True)

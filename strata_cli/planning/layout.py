@@ -1,0 +1,73 @@
+"""The plan itself: what llama.cpp is asked for, and how many bytes that puts in each place."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.text import format_size
+
+MIB, GIB = 2**20, 2**30
+RAM, DISK = "RAM", "disk"
+MOST_OUTPUTS = 64  # rows of logits per step, each as long as the vocabulary
+SHORT_BATCH = 256  # the most tokens that a GPU runs without borrowing from its expert cache
+
+
+class Part(StrEnum):
+    DENSE = "dense weights"
+    KV = "KV cache"
+    STATE = "recurrent state"
+    COMPUTE = "compute buffers"
+    PROJECTOR = "projector"
+    DRAFT_HEAD = "draft head"
+    EXPERT_CACHE = "expert cache"
+    EXPERTS = "experts"
+    TABLE = "n-gram table"
+    PREFIX_CACHE = "parked conversations"
+
+
+class DoesNotFitError(StrataError):
+    def __init__(self, place: str, shortfall: int, advice: str = "") -> None:
+        super().__init__(place, shortfall, advice)
+        self.place, self.shortfall, self.advice = place, shortfall, advice
+
+    def __str__(self) -> str:
+        return f"The model needs {format_size(self.shortfall)} more than {self.place} has to spare.\n{self.advice}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A candidate has only the choices. Placing it fills in the fields from `places` on."""
+
+    context: int
+    prefill: int
+    threads: int
+    sequences: int
+    snapshots: int  # of each sequence's recurrent state, if there is one: how far a draft can be rolled back
+    gpu_layers: int  # counted from the output, which is one of them
+    gpus: tuple[str, ...]
+    split: tuple[float, ...]  # each GPU's share of those layers
+    homes: tuple[str, ...]  # the place of each layer, and then of the output
+    experts_on_host: bool
+    head_experts_on_host: bool
+    in_stream: bool  # the expert cache is Strata's, which runs in the GPU's stream
+
+    places: Mapping[str, Mapping[Part, int]] = field(default_factory=dict)  # bytes, by GPU name, RAM or DISK
+    estimated: bool = True  # from the header's keys, without asking llama.cpp
+    draft_tokens: int = 0
+    rotates_kv: bool = False  # llama.cpp may rotate a quantized cache, which makes it more precise
+    kv_in_ram: frozenset[int] = frozenset()  # layers on a GPU whose KV cache is not
+    pinned_layers: frozenset[int] = frozenset()  # whose experts are in pinned memory
+    prefill_compute: Mapping[str, int] = field(default_factory=dict)  # llama.cpp's whole compute buffer, by GPU
+    lent: Mapping[str, int] = field(default_factory=dict)  # the end of that, which is expert cache between long batches
+    pcie_frac: float = 0
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.pinned_layers)
+
+    def size(self, part: Part, place: str | None = None) -> int:
+        return sum(parts.get(part, 0) for name, parts in self.places.items() if place in (None, name))
+
+    def total(self, place: str) -> int:
+        return sum(self.places.get(place, {}).values())

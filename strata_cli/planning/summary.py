@@ -1,0 +1,31 @@
+"""A plan in words."""
+
+from strata_cli.base.text import format_size
+from strata_cli.planning.layout import Part, Plan
+
+
+def _place(plan: Plan, place: str) -> str:
+    sizes = {part: format_size(plan.places[place][part]) for part in Part if part in plan.places[place]}
+    if place in plan.lent:
+        sizes[Part.EXPERT_CACHE] += f" of which a long prompt borrows {format_size(plan.lent[place])}"
+    listing = ", ".join(f"{part} {size}" for part, size in sizes.items())
+    return f"{place}: {format_size(plan.total(place))} ({listing})"
+
+
+def describe_plan(plan: Plan) -> list[str]:
+    settings = [
+        f"Context {plan.context:,} tokens",
+        f"prefill chunk {plan.prefill:,}",
+        f"{plan.threads} threads",
+        f"{plan.sequences} request{'s' * (plan.sequences > 1)} at once",
+    ]
+    if plan.size(Part.EXPERT_CACHE):
+        settings.append(f"--pcie-frac {plan.pcie_frac:g}")
+    if plan.pinned:
+        settings.append(f"{len(plan.pinned_layers)} layers' experts in pinned memory")
+    if plan.kv_in_ram:
+        settings.append(f"{len(plan.kv_in_ram)} GPU layers' KV cache in RAM")
+    lines = [*(_place(plan, place) for place in plan.places), ", ".join(settings)]
+    if plan.estimated:
+        lines.append("This is an estimate from the model's header. llama.cpp gives the exact sizes at start.")
+    return lines
