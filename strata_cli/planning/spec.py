@@ -97,3 +97,4 @@ class ModelInfo:
     eos_text: str
     sees_pictures: bool
     drafts_with_head: bool
+    head_problem: str = ""
