@@ -1,6 +1,7 @@
 """Text for people to read."""
 
 import re
+from typing import Any
 
 # Control characters other than tab and newline, and lone surrogates, which can't be encoded.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -22,6 +23,15 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """Replaces the lone surrogates that JSON and command lines can carry."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def encodable_json(value: Any) -> Any:
+    """The same for every string in a JSON value, keys included."""
+    if isinstance(value, dict):
+        return {encodable(key): encodable_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [encodable_json(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value
 
 
 def format_size(size: float) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.pictures import Picture
@@ -12,7 +12,6 @@ Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-MAX_PICTURES = 32
 MAX_NESTING = 64
 
 
@@ -23,6 +22,17 @@ def nesting(value: Any) -> int:
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
         depth += 1
     return depth
+
+
+class Placeholder(str):
+    """Text that tells the model what it misses. `refusal` tells the user, where the part is refused instead."""
+
+    refusal: str
+
+    def __new__(cls, what: str, reason: str, refusal: str) -> Self:
+        text = super().__new__(cls, f"[{what} was left out here: {reason}.]")
+        text.refusal = refusal
+        return text
 
 
 @dataclass(frozen=True)
@@ -83,8 +93,6 @@ class Turn:
             raise RequestError(f"tool_choice names {min(unknown)[:128]!r}, which is not among the tools.")
         if self.tool_choice == "required" and not self.callable_tools:
             raise RequestError("tool_choice requires a call, and there are no tools.")
-        if len(self.pictures) > MAX_PICTURES:
-            raise RequestError(f"A request can have up to {MAX_PICTURES} pictures. Leave out the older ones.")
 
     @property
     def pictures(self) -> list[Picture]:
