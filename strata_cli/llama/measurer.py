@@ -17,12 +17,12 @@ from strata_cli.llama.parameters import Weights, context_error, context_paramete
 from strata_cli.packs.header import read_header
 from strata_cli.planning.buffers import Buffers
 from strata_cli.planning.plan import MIB, RAM, Plan
-from strata_cli.planning.shape import vocabulary_size
 from strata_cli.planning.spec import ModelSpec
 
 _ERROR_LEVEL = 4
 _LAYER = re.compile(r"(llama_\w+)[:,] layer +(\d+): dev = ")
 _MEMORY = re.compile(r"(llama_\w+):(?: .*,)? size = +([0-9.]+) MiB")
+_COMPRESSOR = re.compile(r"llama_\w+_comp_state: .* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
 _COMPUTE = re.compile(r"sched_reserve: +(\S+) compute buffer size = +([0-9.]+) MiB")
 _NODES_TO_ROTATE = 12  # for each attention layer: four products, each between two reshapes
 _LEAVES_TO_ATTEND = 4  # for each attention layer: the keys, the values and a rotation for each
@@ -50,7 +50,7 @@ def recorded_log() -> Iterator[list[str]]:
 def simulated_weights(spec: ModelSpec, *, separate_head: bool = False) -> Weights:
     header = read_header(spec.draft) if separate_head and spec.draft else spec.shards.header
     weights = Weights(spec, separate_head=separate_head)
-    weights.simulate(header.architecture, vocabulary_size(header))
+    weights.simulate(header)
     return weights
 
 
@@ -75,6 +75,10 @@ def _memory_by_layer(log: Sequence[str]) -> tuple[Counter[int], Counter[int]]:
     for line in log:
         if match := _LAYER.match(line):
             layers.append(int(match[2]))
+        elif match := _COMPRESSOR.match(line):  # DeepSeek V4's, whose own total is 0 when nothing is allocated
+            rows, width, sequences, snapshots = map(int, match.groups())
+            state.update(dict.fromkeys(layers, 2 * 4 * rows * width * sequences * (1 + snapshots)))  # values and scores
+            layers = []
         elif match := _MEMORY.match(line):
             for layer in layers:
                 (kv if match[1] == "llama_kv_cache" else state)[layer] += int(float(match[2]) * MIB / len(layers))
@@ -170,5 +174,9 @@ class Measurer:
     def __call__(self, plan: Plan, options: EngineOptions) -> Buffers:
         key = repr((plan, options.kv))
         if key not in self._measured:
-            self._measured[key] = self._measure(replace(self._spec, options=options), plan)
+            spec = replace(self._spec, options=options)
+            buffers = self._measure(spec, plan)
+            if buffers.rotates_kv and options.kv != "f16":
+                buffers = replace(self._measure(spec, replace(plan, rotates_kv=True)), rotates_kv=True)
+            self._measured[key] = buffers
         return self._measured[key]

@@ -8,8 +8,9 @@ from typing import Any
 
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.library import llama, take_error
+from strata_cli.packs.header import Header
 from strata_cli.planning.plan import MOST_OUTPUTS, Plan
-from strata_cli.planning.shape import EXPERT_TENSOR
+from strata_cli.planning.shape import EXPERT_TENSOR, vocabulary_size
 from strata_cli.planning.spec import ModelSpec
 
 _KV_TYPES = {"f16": 1, "int8": 8, "q4": 2}
@@ -85,11 +86,13 @@ class Weights:
         self.parameters.load_mode = _LOAD_MAPPED if mapped else _LOAD_COPIED
         self.parameters.lazy_mode = _LAZY_ON if table_on_disk else _LAZY_OFF
 
-    def simulate(self, architecture: str, vocabulary: int) -> None:
+    def simulate(self, header: Header) -> None:
         """Allocates and reads nothing. Building the tokenizer would take most of the time, so that is left out."""
         self.read(mapped=False, table_on_disk=False)
         self.parameters.no_alloc = True
-        self._metadata |= {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": vocabulary}
+        tokens = vocabulary_size(header)
+        if header.number("{}.vocab_size", tokens) == tokens:  # otherwise the architecture has a use for the difference
+            self._metadata |= {"tokenizer.ggml.model": "none", f"{header.architecture}.vocab_size": tokens}
 
     def load(self, progress: Callable[[float], None] = lambda _: None) -> int:
         metadata = _metadata_overrides(self._metadata)
