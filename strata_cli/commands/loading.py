@@ -1,19 +1,20 @@
 """Getting a model running, for the commands that need one."""
 
+from strata_cli.base.progress import Reporter
 from strata_cli.bench.calibration import calibrated
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.commands.terminal import TerminalReporter
+from strata_cli.commands.features import describe_features
 from strata_cli.packs.store import Store
 from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import ModelSpec
 
 
-def start_model(spec: ModelSpec, reporter: TerminalReporter) -> ChatModel:
+def start_model(spec: ModelSpec, reporter: Reporter) -> ChatModel:
     model = ChatModel(calibrated(spec, reporter), reporter)
     Store().remember(spec.name)
     info = model.engine.info
     for line in describe_plan(info.plan):
         reporter.note(line)
-    work = "Experts" if spec.shape.experts else "Matrix products"
-    reporter.note(f"{work} on the CPU: " + (f"Strata's backend ({info.kernels})" if info.kernels else "ggml's backend"))
+    for topic, fact in describe_features(spec, info.provision, model.prompter.format_name).items():
+        reporter.note(f"{topic}: {fact}")
     return model

@@ -13,7 +13,7 @@ from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import Plan
-from strata_cli.planning.spec import ModelSpec
+from strata_cli.planning.spec import ModelSpec, Provision
 
 
 def run_isolated(purpose: str, function: str, *arguments: object) -> Any:
@@ -40,10 +40,14 @@ def find_machine(rpc: str | None) -> Machine:
     return machine
 
 
+def provision_for(spec: ModelSpec) -> Provision:
+    """What a start would give the model now, with llama.cpp's own sizes. No weights are read."""
+    provision: Provision = run_isolated("sizing the model", "plan_model", spec)
+    return provision
+
+
 def measured_plan(spec: ModelSpec) -> Plan:
-    """The plan that a start would make now, with llama.cpp's own sizes. No weights are read."""
-    plan: Plan = run_isolated("sizing the model", "plan_model", spec)
-    return plan
+    return provision_for(spec).plan
 
 
 def may_have_gpus(rpc: str | None) -> bool:

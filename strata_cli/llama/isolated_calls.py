@@ -15,9 +15,10 @@ from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import PINNED_VERSION, Library, llama, take_error
 from strata_cli.llama.measurer import Measurer
+from strata_cli.llama.support import types_without_kernel
 from strata_cli.planning.machine import Installation, usable_cores
-from strata_cli.planning.plan import Plan, make_plan
-from strata_cli.planning.spec import ModelSpec
+from strata_cli.planning.plan import make_plan
+from strata_cli.planning.spec import ModelSpec, Provision
 
 
 def inspect(rpc: str | None) -> Installation:
@@ -36,15 +37,17 @@ def inspect(rpc: str | None) -> Installation:
     return Installation(find_devices(library, rpc)[0], PINNED_VERSION, backends, features, kernels, problem)
 
 
-def plan_model(spec: ModelSpec) -> Plan:
-    library = Library()
+def plan_model(spec: ModelSpec) -> Provision:
+    library, kernels = Library(), None
     with suppress(KernelsUnavailableError):
-        if spec.options.backend == "strata":
-            Kernels(library)
+        kernels = Kernels(library) if spec.options.backend == "strata" else None
     machine, devices = find_devices(library, spec.options.rpc)
     spec = with_usable_head(spec)
     with Measurer(spec, library, devices) as measure:
-        return make_plan(spec.shape, machine, spec.options, measure)
+        plan = make_plan(spec.shape, machine, spec.options, measure)
+    return Provision(
+        plan, kernels.description if kernels else None, types_without_kernel(spec, kernels), spec.head_problem
+    )
 
 
 def memory_bandwidth(threads: int) -> float:

@@ -84,6 +84,16 @@ def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
 
 
 @dataclass(frozen=True)
+class Provision:
+    """What a model gets on this machine. It can be learned without loading any weights."""
+
+    plan: Plan
+    kernels: str | None
+    types_without_kernel: tuple[str, ...]
+    head_problem: str
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     plan: Plan
     gpus: tuple[str, ...]
@@ -98,3 +108,8 @@ class ModelInfo:
     sees_pictures: bool
     drafts_with_head: bool
     head_problem: str = ""
+    types_without_kernel: tuple[str, ...] = ()
+
+    @property
+    def provision(self) -> Provision:
+        return Provision(self.plan, self.kernels, self.types_without_kernel, self.head_problem)
