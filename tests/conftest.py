@@ -27,6 +27,7 @@ def session_home(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("STRATA_")]:
             patch.delenv(name)
         patch.setenv("STRATA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("STRATA_DISK_CACHE_GIB", "0")  # or one test's conversation would be another's cached prefix
         yield
 
 

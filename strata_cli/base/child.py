@@ -6,15 +6,19 @@ can't outlive a parent that is killed.
 
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any, NoReturn, cast
 
+from strata_cli.base.errors import StrataError
+
+_DYING_SECONDS = 30
 _ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",  # or an abort would stop to attach a debugger
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with ggml's
@@ -29,7 +33,9 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Does nothing if the other side has gone: the reader of its messages finds that out."""
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def _write(self, data: bytes) -> None:
         with self._lock, suppress(OSError, ValueError):
             self._outgoing.write(data)
             self._outgoing.flush()
@@ -44,22 +50,42 @@ class Channel:
             self._outgoing.close()
 
 
+class _QueuedChannel(Channel):
+    """Sending never waits, though the child has hung and its pipe is full."""
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        super().__init__(incoming, outgoing)
+        self._unsent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._drain, daemon=True).start()
+
+    def _write(self, data: bytes) -> None:
+        self._unsent.put(data)
+
+    def _drain(self) -> None:
+        while data := self._unsent.get():
+            super()._write(data)
+        super().close()
+
+    def close(self) -> None:
+        self._unsent.put(b"")
+
+
 class Child:
     """The parent's handle on `python -m module`."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         # In a group of its own, so that Ctrl+C reaches only the parent. -P keeps the current folder off the path.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**_ENVIRONMENT, **os.environ},
+            env={**_ENVIRONMENT, **os.environ, **(environment or {})},
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self.pid = self._process.pid
-        self.channel = Channel(cast(IO[bytes], self._process.stdout), cast(IO[bytes], self._process.stdin))
+        self.channel = _QueuedChannel(cast(IO[bytes], self._process.stdout), cast(IO[bytes], self._process.stdin))
         self._last_lines: deque[str] = deque(maxlen=3)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -70,7 +96,8 @@ class Child:
 
     def kill(self) -> None:
         self._process.kill()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver can't die until that returns
+            self._process.wait(_DYING_SECONDS)
         self.channel.close()
 
     def cause_of_death(self) -> str:
@@ -79,7 +106,7 @@ class Child:
             self._process.wait(5)
         self.kill()
         self._listener.join(1)
-        status = self._process.returncode
+        status = self._process.returncode or 0
         name = next((known.name for known in signal.Signals if known == -status), f"exit status {status}")
         if name == "SIGKILL":
             return "it was killed, perhaps for want of memory"
@@ -93,10 +120,24 @@ def leave(status: int = 0) -> NoReturn:
     os._exit(status)
 
 
+def or_leave(parent: Channel, work: Callable[[], None]) -> None:
+    """For each of a child's threads. Any failure ends the process, and the parent is told why."""
+    try:
+        return work()
+    except StrataError as error:
+        parent.send(error)
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    leave(1)
+
+
 def connect_to_parent(receive: Callable[[Any], None]) -> Channel:
     """The child's side. `receive` is called on another thread, with each of the parent's messages."""
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # native code prints to standard output
+    # On Windows, loading numpy's DLLs looks at standard input, and would wait for as long as a read of it is pending.
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
 
     def listen() -> None:
         try:

@@ -1,11 +1,15 @@
 """A running model that can be talked to."""
 
+from dataclasses import replace
 from typing import Self
 
+from strata_cli.base.errors import ContextOverflowError
 from strata_cli.base.files import read_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.conversation import Turn
+from strata_cli.chat.landmarks import find_landmarks
+from strata_cli.chat.preparation import prepare_turn
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import PLAIN_TEMPLATE, Template
 from strata_cli.engine.client import Engine
@@ -40,16 +44,26 @@ class ChatModel:
         self.engine = Engine(spec, reporter)
         info = self.engine.info
         self.prompter = Prompter(Template(source, info.bos_text, info.eos_text), info.special_tokens)
-        for notice in info.notices:
+        for notice in (*info.notices, *self.prompter.notices):
             reporter.notice(notice)
 
     def count_tokens(self, turn: Turn) -> int:
+        turn = prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures)
         return len(self.engine.tokenize(self.prompter.prompt(turn).parts))
 
     def prepare(self, turn: Turn) -> Request:
         """Raises RequestError if the turn can't be run."""
+        turn = prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures)
         prompt = self.prompter.prompt(turn)
-        request = self.prompter.request(turn, prompt, self.engine.tokenize(prompt.parts))
+        landmarks = find_landmarks(turn, lambda tagged: self.prompter.prompt(tagged).parts)
+        tokenized = self.engine.locate(prompt.parts, [landmark.position for landmark in landmarks])
+        if len(tokenized.tokens) >= self.engine.info.plan.context:  # before any grammar is compiled
+            raise ContextOverflowError(len(tokenized.tokens), self.engine.info.plan.context)
+        last = len(tokenized.tokens) - 1  # always run, for its logits
+        placed = [
+            replace(mark, position=min(at, last)) for mark, at in zip(landmarks, tokenized.positions, strict=True)
+        ]
+        request = replace(self.prompter.request(turn, prompt, tokenized.tokens), landmarks=placed)
         self.engine.check(request)
         return request
 

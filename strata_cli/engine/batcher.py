@@ -1,24 +1,43 @@
 """A loaded model with its scheduler and runner: requests go in, and each step brings events out."""
 
+from dataclasses import replace
+
 from strata_cli.base.errors import RequestError
-from strata_cli.engine.kv.store import PrefixCache
+from strata_cli.engine.kv.disk import DiskTier, cache_folder
+from strata_cli.engine.kv.identity import state_key
+from strata_cli.engine.kv.store import PrefixStore
 from strata_cli.engine.runner import Runner
 from strata_cli.engine.scheduler import Limits, Scheduler
 from strata_cli.engine.sequence import Sequence
 from strata_cli.engine.speculative.policy import DraftPolicy
-from strata_cli.engine.types.events import Event, Finish, FinishReason
+from strata_cli.engine.task import Task
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reuse
 from strata_cli.engine.types.request import Request
+from strata_cli.llama.memory import ModelMemory
 from strata_cli.llama.model import Model
 from strata_cli.planning.plan import MOST_OUTPUTS, Part
 from strata_cli.planning.spec import ModelSpec
 
 
+def _open_disk_tier(model: Model, spec: ModelSpec) -> DiskTier | None:
+    gib = spec.options.disk_cache_gib
+    if gib == 0:
+        return None
+    key = state_key(spec, model.plan.context, with_head=model.head is not None)
+    return DiskTier(cache_folder(), key, None if gib is None else int(gib * 2**30), rewinds=model.rewinds)
+
+
+def _last_events(task: Task[Sequence]) -> list[Event]:
+    reuse = task.reuse or Reuse()
+    return [replace(event, reuse=reuse) if isinstance(event, Finish) else event for event in task.sequence.events]
+
+
 class Batcher:
     def __init__(self, model: Model, spec: ModelSpec) -> None:
-        plan, slots = model.plan, spec.options.parallel
-        self.model = model
-        contexts = [model.context, *([model.head.context] if model.head else [])]
-        self.store = PrefixCache(contexts, slots, plan.context, plan.size(Part.PREFIX_CACHE), rewinds=model.rewinds)
+        plan, slots = model.plan, model.plan.sequences
+        self.model, self.disk = model, _open_disk_tier(model, spec)
+        memory = ModelMemory(model.context, model.head.context if model.head else None, rewinds=model.rewinds)
+        self.store = PrefixStore(memory, slots, plan.context, plan.size(Part.PREFIX_CACHE), self.disk)
         # When experts stream to a GPU, a chunk costs much the same at any size, so small ones only waste time.
         least_shared = plan.prefill // 4 if model.tiers.streams_experts else 0
         self.scheduler = Scheduler[Sequence](self.store, Limits(slots, plan.prefill, MOST_OUTPUTS, least_shared))
@@ -31,27 +50,31 @@ class Batcher:
 
     def submit(self, number: int, request: Request) -> None:
         try:
-            self.scheduler.waiting.append(Sequence(number, request, self.model))
+            self.scheduler.add(Sequence(number, request, self.model))
         except RequestError as error:
             self._ended.append((number, [Finish(FinishReason.FAILED, str(error), len(request.prompt), refused=True)]))
 
     def cancel(self, numbers: frozenset[int]) -> None:
-        for sequence in [*self.scheduler.waiting, *(task.sequence for task in self.scheduler.running)]:
-            if sequence.number in numbers:
-                sequence.finish(FinishReason.CANCELLED)
+        for task in (*self.scheduler.waiting, *self.scheduler.running):
+            if task.sequence.number in numbers:
+                task.sequence.finish(FinishReason.CANCELLED)
         self._retire()
+        if self.model.projector and not self.scheduler.next_picture():
+            self.model.projector.abandon()
 
-    def step(self) -> None:
-        self.runner.step()
+    def step(self) -> bool:
+        """Whether anything got further."""
+        progressed = self.runner.step()
         self._retire()
+        return progressed
 
     def _retire(self) -> None:
-        self._ended += [(sequence.number, sequence.events) for sequence in self.scheduler.retire()]
+        self._ended += [(task.sequence.number, _last_events(task)) for task in self.scheduler.retire()]
 
     def take_events(self) -> list[tuple[int, list[Event]]]:
         taken, self._ended = self._ended, []
-        for task in self.scheduler.running:
-            if task.sequence.events and task.sequence.request.streamed:
-                taken.append((task.sequence.number, task.sequence.events))
-                task.sequence.events = []
+        for sequence in (task.sequence for task in self.scheduler.running):
+            if sequence.events and (sequence.request.streamed or isinstance(sequence.events[-1], Progress)):
+                taken.append((sequence.number, sequence.events))
+                sequence.events = []
         return taken

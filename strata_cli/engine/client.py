@@ -1,165 +1,134 @@
-"""The model's process, seen from outside.
+"""The engine, seen from outside.
 
-ggml aborts its process on a GPU, RPC or mapped-file error. Here that fails the open requests with the reason, and
-the next request starts the model again.
+ggml aborts its process on a GPU, RPC or mapped-file error, and a driver or a drive can hang it. Here either fails the
+open requests with the reason, and the next request starts the model again.
 """
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Literal
 
-from strata_cli.base.child import Child
-from strata_cli.base.errors import ContextOverflowError, EngineError, RequestError, StrataError
+from strata_cli.base.errors import ContextOverflowError, EngineError, RequestError
+from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import encodable
-from strata_cli.engine.types.events import Event, Finish, FinishReason
+from strata_cli.engine.process import EngineProcess, Sink
+from strata_cli.engine.tokenizer_client import TokenizerClient
 from strata_cli.engine.types.messages import (
-    Answer,
     AskStatus,
     Cancel,
     Detokenize,
-    Events,
-    Loading,
     PromptPart,
+    Seam,
     Status,
-    Submit,
     Tokenize,
+    Tokenized,
 )
 from strata_cli.engine.types.request import Request
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
-# Gets a request's index among those submitted with it, and its new events. Called on the supervisor's own thread.
-Sink = Callable[[int, list[Event]], None]
-
 _ALWAYS_COUNTED_CHARACTERS = 2 * 10**6
-
-
-class _Run:
-    """One life of the process."""
-
-    def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
-        self.child = Child("strata_cli.engine.core")
-        self.death: str | None = None
-        self._ending = FinishReason.FAILED
-        self._lock = threading.Lock()
-        self._sinks: dict[int, tuple[Sink, int]] = {}
-        self._answers: dict[int, Future[Any]] = {}
-        messages = iter(self.child.channel)
-        try:
-            self.child.channel.send(spec)
-            self.info = self._await_loading(spec, messages, reporter)
-        except BaseException:
-            self.child.kill()
-            raise
-        self._listener = threading.Thread(target=self._listen, args=(messages,), daemon=True)
-        self._listener.start()
-
-    def _await_loading(self, spec: ModelSpec, messages: Iterator[Any], reporter: Reporter) -> ModelInfo:
-        with reporter.task(f"Loading {spec.name}", 1) as update:
-            for message in messages:
-                if isinstance(message, StrataError):
-                    raise message
-                if isinstance(message, ModelInfo):
-                    return message
-                if isinstance(message, Loading):
-                    update(message.done)
-        raise EngineError(
-            f"The engine stopped while loading {spec.name}: {self.child.cause_of_death()}.\nRun `strata doctor`."
-        )
-
-    def _listen(self, messages: Iterator[Any]) -> None:
-        reported = None
-        for message in messages:
-            if isinstance(message, Events):
-                for number, events in message.by_request:
-                    sink, index = self._sinks.pop(number) if isinstance(events[-1], Finish) else self._sinks[number]
-                    sink(index, events)
-            elif isinstance(message, Answer):
-                self._answers.pop(message.number).set_result(message.value)
-            else:
-                reported = str(message).rstrip(".")
-        cause = self.child.cause_of_death()
-        with self._lock:
-            self.death = self.death or f"The engine stopped: {reported or cause}. The next request starts it again."
-        for sink, index in self._sinks.values():
-            sink(index, [Finish(self._ending, self.death)])
-        for answer in self._answers.values():
-            answer.set_result(EngineError(self.death))
-
-    def submit(self, requests: Sequence[tuple[int, Request]], sink: Sink) -> None:
-        with self._lock:
-            if self.death:
-                raise EngineError(self.death)
-            self._sinks |= {number: (sink, index) for index, (number, _) in enumerate(requests)}
-        self.child.channel.send(Submit(requests))
-
-    def ask(self, query: Tokenize | Detokenize | AskStatus) -> Any:
-        answer: Future[Any] = Future()
-        with self._lock:
-            if self.death:
-                raise EngineError(self.death)
-            self._answers[query.number] = answer
-        self.child.channel.send(query)
-        if isinstance(value := answer.result(), StrataError):
-            raise value
-        return value
-
-    def close(self) -> None:
-        with self._lock:
-            if not self.death:
-                self.death, self._ending = "The model was closed.", FinishReason.CANCELLED
-        self.child.kill()
-        if threading.current_thread() is not self._listener:
-            self._listener.join(5)
+_STATUS_SECONDS = 1
+_LEAST_TOKENIZER_PATIENCE = 120  # seconds. It has no steps to show its progress by.
+_UNRESPONSIVE_SECONDS = 5
 
 
 class Engine:
-    """Safe to use from several threads. Any call but `cancel` and `status` may block while the model loads again."""
+    """Safe to use from several threads. Only `submit` and pictures wait while the model loads again."""
 
     def __init__(self, spec: ModelSpec, reporter: Reporter | None = None) -> None:
         self.spec = spec
         self.restarts = 0
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._closed = False
-        self._run = _Run(spec, reporter or Reporter())
+        self._closed = self._loading = False
+        self._status: Status | None = None
+        self._unanswered_since: float | None = None
+        self._patience = (
+            max(spec.options.stall_timeout, _LEAST_TOKENIZER_PATIENCE) if spec.options.stall_timeout else None
+        )
+        self._tokenizer = TokenizerClient(spec.shards.paths, self._patience)
+        try:
+            self._process = EngineProcess(spec, reporter or Reporter())
+        except BaseException:
+            self._tokenizer.close()
+            raise
 
     @property
     def info(self) -> ModelInfo:
-        return self._run.info
+        return self._process.info
 
     @property
     def pid(self) -> int | None:
-        return None if self._run.death else self._run.child.pid
+        return None if self._process.death else self._process.connection.pid
 
-    def _live(self) -> _Run:
+    @property
+    def state(self) -> Literal["running", "stalled", "loading", "stopped"]:
+        """Stalled is halfway to being replaced, or not even answering for its status."""
+        if self._loading or self._process.death:
+            return "loading" if self._loading else "stopped"
+        asked_at = self._unanswered_since
+        unresponsive = asked_at is not None and time.monotonic() - asked_at > _UNRESPONSIVE_SECONDS
+        return (
+            "stalled" if unresponsive or 0 < self.spec.options.stall_timeout / 2 < self._process.silence else "running"
+        )
+
+    def _live(self) -> EngineProcess:
         with self._lock:
-            if self._run.death and not self._closed:
-                self._run = _Run(self.spec, Reporter())
-                self.restarts += 1
-                if self._closed:
-                    self._run.close()
-            return self._run
+            if self._process.death and not self._closed:
+                self._restart()
+            return self._process
 
-    def _ask(self, query: Tokenize | Detokenize) -> Any:
+    def _restart(self) -> None:
+        self._loading, self._status, self._unanswered_since = True, None, None
+        try:
+            self._process = EngineProcess(self.spec, Reporter())
+        finally:
+            self._loading = False
+        self.restarts += 1
+        if self._closed:
+            self._process.close()
+
+    def _picture_tokens(self, picture: Picture) -> list[int]:
+        if not self.info.sees_pictures:
+            raise RequestError("This model can't see pictures. Send text only, or load it with --mmproj.")
         with suppress(EngineError):  # it may have died a moment ago, unnoticed
-            return self._live().ask(query)
-        return self._live().ask(query)
+            return self._ask_projector(picture)
+        return self._ask_projector(picture)
+
+    def _ask_projector(self, picture: Picture) -> list[int]:
+        process = self._live()
+        try:
+            return list(process.connection.ask(picture, self._patience))
+        except TimeoutError:
+            process.stall(self._patience or 0)
+        except EngineError:
+            pass
+        raise EngineError(process.death or "The engine stopped while it read a picture.")
+
+    def _for_tokenizer(self, part: PromptPart) -> str | Seam | list[int]:
+        if isinstance(part, Picture):
+            return self._picture_tokens(part)
+        return encodable(part) if isinstance(part, str) else part
+
+    def locate(self, parts: Sequence[PromptPart], offsets: Sequence[int], *, add_bos: bool = True) -> Tokenized:
+        """Tokenizes, and finds the token at each of the ascending `offsets`: characters, with a picture as one."""
+        characters, context = sum(len(part) for part in parts if isinstance(part, str)), self.info.plan.context
+        if characters > _ALWAYS_COUNTED_CHARACTERS + 16 * context:
+            raise ContextOverflowError(characters // 4, context)  # an estimate: counting would take too long
+        tokenized: Tokenized = self._tokenizer.ask(Tokenize(list(map(self._for_tokenizer, parts)), add_bos, offsets))
+        return tokenized
 
     def tokenize(self, parts: Sequence[PromptPart], *, add_bos: bool = True) -> list[int]:
         """Text that spells a special token becomes that token, unless a seam runs through it."""
-        characters, context = sum(len(part) for part in parts if isinstance(part, str)), self.info.plan.context
-        if characters > _ALWAYS_COUNTED_CHARACTERS + 16 * context:
-            raise ContextOverflowError(characters // 4, context)  # an estimate: counting would hold up other requests
-        parts = [encodable(part) if isinstance(part, str) else part for part in parts]
-        return list(self._ask(Tokenize(next(self._numbers), parts, add_bos)))
+        return self.locate(parts, (), add_bos=add_bos).tokens
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         self.check_tokens(tokens)
-        return str(self._ask(Detokenize(next(self._numbers), tokens)))
+        return str(self._tokenizer.ask(Detokenize(tokens)))
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         size = self.info.vocabulary_size
@@ -182,16 +151,21 @@ class Engine:
         return numbers
 
     def cancel(self, *numbers: int) -> None:
-        self._run.child.channel.send(Cancel(frozenset(numbers)))
+        self._process.connection.send(Cancel(frozenset(numbers)))
 
     def status(self, *, with_routing: bool = False) -> Status | None:
-        """None while the process is down."""
+        """None while the process is down. If it doesn't answer at once, the last that it gave."""
+        self._unanswered_since = self._unanswered_since or time.monotonic()
         try:
-            status: Status = self._run.ask(AskStatus(next(self._numbers), with_routing))
+            self._status = self._process.connection.ask(AskStatus(with_routing), _STATUS_SECONDS)
+        except TimeoutError:
+            return self._status
         except EngineError:
-            return None
-        return status
+            self._status = None
+        self._unanswered_since = None
+        return self._status
 
     def close(self) -> None:
         self._closed = True
-        self._run.close()
+        self._tokenizer.close()
+        self._process.close()

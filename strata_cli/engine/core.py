@@ -1,55 +1,44 @@
-"""The model's process. One thread owns the llama context and steps; another tokenizes, so that it never waits."""
+"""The model's process. One thread owns the llama context, and loops: obey, schedule, run, report."""
 
+import logging
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from strata_cli.base.child import Channel, connect_to_parent, leave
-from strata_cli.base.errors import RequestError, StrataError
-from strata_cli.base.pictures import Picture
+from strata_cli.base.child import Channel, connect_to_parent, leave, or_leave
+from strata_cli.base.errors import RequestError
+from strata_cli.base.text import printable
 from strata_cli.engine.types.messages import (
     Answer,
     AskStatus,
     Cancel,
-    Detokenize,
     Events,
+    Leaving,
     Loading,
-    Seam,
+    Log,
+    Query,
+    Shutdown,
     Status,
     Submit,
-    Tokenize,
 )
 
 if TYPE_CHECKING:
     from strata_cli.engine.batcher import Batcher
-    from strata_cli.llama.model import Model
+
+Command = Submit | Cancel | Shutdown
 
 _GATHER_SECONDS = 0.002
-
-
-def _tokenize(model: "Model", query: Tokenize) -> list[int]:
-    vocabulary, tokens, continuing = model.vocabulary, [], False
-    for part in query.parts:
-        if isinstance(part, Picture):
-            if not model.projector:
-                raise RequestError("This model can't see pictures. Send text only, or load it with --mmproj.")
-            tokens += model.projector.tokens(part)
-        elif isinstance(part, str):
-            tokens += vocabulary.encode(part, continuing=continuing)
-        continuing = part is Seam.SEAM
-    if (
-        query.add_bos
-        and (vocabulary.wants_bos or not tokens)
-        and vocabulary.bos >= 0
-        and tokens[:1] != [vocabulary.bos]
-    ):
-        tokens.insert(0, vocabulary.bos)
-    return tokens
+_PULSE_SECONDS = 0.2  # with nothing to report, an empty message shows that the engine is getting on
+_POLL_SECONDS = 0.005
+_IDLE_SECONDS, _LONG_IDLE_SECONDS = 2, 120  # before saving what has grown much, and before saving the rest
+_PICTURE_THREADS = 2  # a decoded picture can take hundreds of megabytes
 
 
 def _peak_memory() -> int:
@@ -60,83 +49,110 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class Worker:
-    def __init__(self, parent: Channel, batcher: "Batcher") -> None:
-        self._parent, self._model, self._batcher = parent, batcher.model, batcher
+def _status(batcher: "Batcher", *, with_routing: bool) -> Status:
+    return Status(
+        running=len(batcher.scheduler.running),
+        waiting=len(batcher.scheduler.waiting),
+        cells_used=batcher.store.cells_used,
+        parked_bytes=batcher.store.offloader.ram_used,
+        saved_bytes=batcher.disk.size if batcher.disk else 0,
+        resident_bytes=psutil.Process().memory_info().rss,
+        peak_bytes=_peak_memory(),
+        tokens_computed=batcher.runner.tokens_computed,
+        tokens_written=batcher.runner.tokens_written,
+        tiers=batcher.model.tiers.counters(),
+        routing=batcher.model.tiers.routing() if with_routing else None,
+    )
 
-    def _answer(self, query: Tokenize | Detokenize | AskStatus) -> object:
-        model, scheduler = self._model, self._batcher.scheduler
-        if isinstance(query, Tokenize):
-            return _tokenize(model, query)
-        if isinstance(query, Detokenize):
-            return model.vocabulary.detokenize(query.tokens)
-        return Status(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            cells_used=scheduler.store.cells_used,
-            parked_bytes=scheduler.store.ram_used,
-            resident_bytes=psutil.Process().memory_info().rss,
-            peak_bytes=_peak_memory(),
-            tokens_computed=self._batcher.runner.tokens_computed,
-            tokens_written=self._batcher.runner.tokens_written,
-            tiers=model.tiers.counters(),
-            routing=model.tiers.routing() if query.with_routing else None,
-        )
 
-    def answer_queries(self, queries: "queue.SimpleQueue[Any]") -> None:
+def _answer_queries(parent: Channel, batcher: "Batcher", queries: "queue.SimpleQueue[Query]") -> None:
+    def split_picture(query: Query) -> None:
+        projector = batcher.model.projector
+        try:
+            parent.send(Answer(query.number, projector and projector.tokens(query.question)))
+        except RequestError as error:
+            parent.send(Answer(query.number, error))
+
+    pictures = ThreadPoolExecutor(_PICTURE_THREADS)
+    while query := queries.get():
+        if isinstance(query.question, AskStatus):
+            parent.send(Answer(query.number, _status(batcher, with_routing=query.question.with_routing)))
+        else:
+            pictures.submit(or_leave, parent, partial(split_picture, query))
+
+
+class Core:
+    def __init__(self, parent: Channel, batcher: "Batcher", commands: "queue.SimpleQueue[Command]") -> None:
+        self._parent, self._batcher, self._commands = parent, batcher, commands
+        self._reported_at = 0.0
+
+    def run(self) -> None:
+        batcher = self._batcher
         while True:
-            query = queries.get()
-            try:
-                value = self._answer(query)
-            except StrataError as error:
-                value = error
-            self._parent.send(Answer(query.number, value))
-
-    def _obey(self, command: Submit | Cancel) -> None:
-        if isinstance(command, Cancel):
-            self._batcher.cancel(command.numbers)
-            return
-        for number, request in command.requests:
-            self._batcher.submit(number, request)
-
-    def _send_events(self) -> None:
-        if events := self._batcher.take_events():
-            self._parent.send(Events(events))
-
-    def run(self, commands: "queue.SimpleQueue[Any]") -> None:
-        scheduler = self._batcher.scheduler
-        while True:
-            if not (scheduler.running or scheduler.waiting):
-                self._obey(commands.get())
+            if batcher.idle:
+                self._obey(self._await_command())
                 time.sleep(_GATHER_SECONDS)  # lets requests that were sent together start together
-            while not commands.empty():
-                self._obey(commands.get())
-            scheduler.admit()
-            self._send_events()
-            if scheduler.running:
-                self._batcher.step()
-                if not scheduler.running:  # before the reply ends, since a one-off command exits then
-                    self._model.tiers.save_profile()
-                self._send_events()
+            while not self._commands.empty():
+                self._obey(self._commands.get())
+            batcher.scheduler.admit()
+            self._report(progressed=False)
+            if batcher.scheduler.running:
+                progressed = batcher.step()
+                batcher.model.tiers.save_profile()
+                self._report(progressed=progressed)
+
+    def _report(self, *, progressed: bool) -> None:
+        events, now = self._batcher.take_events(), time.monotonic()
+        if events or (progressed and now - self._reported_at > _PULSE_SECONDS):
+            self._parent.send(Events(events))
+            self._reported_at = now
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Shutdown):
+            self._shut_down()
+        elif isinstance(command, Cancel):
+            self._batcher.cancel(command.numbers)
+        else:
+            for number, request in command.requests:
+                self._batcher.submit(number, request)
+
+    def _await_command(self) -> Command:
+        for seconds in (_IDLE_SECONDS, _LONG_IDLE_SECONDS):
+            with suppress(queue.Empty):
+                return self._commands.get(timeout=seconds)
+            self._save(thorough=seconds == _LONG_IDLE_SECONDS, gives_way=True)
+        return self._commands.get()
+
+    def _save(self, *, thorough: bool, gives_way: bool) -> None:
+        self._batcher.model.tiers.save_profile(now=True)
+        disk, saves = self._batcher.disk, self._batcher.store.offloader.save_to_disk(thorough=thorough)
+        while disk and not (gives_way and not self._commands.empty()):
+            if disk.wait(_POLL_SECONDS) and not next(saves, False):  # one at a time, since each holds a copy in RAM
+                return
+
+    def _shut_down(self) -> None:
+        self._parent.send(Leaving())
+        self._batcher.cancel(frozenset(task.sequence.number for task in self._batcher.scheduler.running))
+        self._save(thorough=True, gives_way=False)
+        leave()
 
 
-def _or_leave(parent: Channel, work: Callable[[], None]) -> None:
-    """Any thread's failure ends the process, which the supervisor reports to every open request."""
-    try:
-        work()
-    except StrataError as error:
-        parent.send(error)
-    except BaseException as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-    leave(1)
+class _ToParent(logging.Handler):
+    def __init__(self, parent: Channel) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send(Log(record.levelno, printable(record.getMessage())))
 
 
 def main() -> None:
     commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    queries: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    parent = connect_to_parent(
-        lambda m: (queries if isinstance(m, Tokenize | Detokenize | AskStatus) else commands).put(m)
-    )
+    queries: queue.SimpleQueue[Query] = queue.SimpleQueue()
+    parent = connect_to_parent(lambda message: (queries if isinstance(message, Query) else commands).put(message))
+    log = logging.getLogger("strata")
+    log.addHandler(_ToParent(parent))
+    log.setLevel(logging.INFO)
 
     def serve() -> None:
         # Imported only now: it takes a while, and by now a killed parent takes this process with it.
@@ -144,13 +160,13 @@ def main() -> None:
         from strata_cli.llama.model import Model
 
         spec = commands.get()
-        model = Model(spec, lambda done: parent.send(Loading(done)))
-        worker = Worker(parent, Batcher(model, spec))
-        threading.Thread(target=_or_leave, args=(parent, lambda: worker.answer_queries(queries)), daemon=True).start()
-        parent.send(model.info())
-        worker.run(commands)
+        batcher = Batcher(Model(spec, lambda done: parent.send(Loading(done))), spec)
+        answering = partial(_answer_queries, parent, batcher, queries)
+        threading.Thread(target=or_leave, args=(parent, answering), daemon=True).start()
+        parent.send(batcher.model.info())
+        Core(parent, batcher, commands).run()
 
-    _or_leave(parent, serve)
+    or_leave(parent, serve)
 
 
 if __name__ == "__main__":

@@ -5,41 +5,57 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from strata_cli.base.errors import RequestError, StrataError
-from strata_cli.engine.scheduler import Scheduler, Task, Work
+from strata_cli.engine.scheduler import Scheduler
 from strata_cli.engine.sequence import Sequence
 from strata_cli.engine.speculative.drafter import Draft, Drafter
 from strata_cli.engine.speculative.policy import DraftPolicy
+from strata_cli.engine.task import Task, Work
 from strata_cli.engine.types.events import FinishReason, Progress
 from strata_cli.llama.context import Chunk
 from strata_cli.llama.expert_tiers import ExpertReadError
 from strata_cli.llama.model import Model
+from strata_cli.llama.vision import Projector
+
+_PICTURE_TURN_SECONDS = 0.1
 
 
 class Runner:
     def __init__(self, model: Model, scheduler: Scheduler[Sequence], policy: DraftPolicy) -> None:
         self._model, self._scheduler, self._policy = model, scheduler, policy
         self._drafters: WeakKeyDictionary[Task[Sequence], Drafter] = WeakKeyDictionary()
+        self._picture_due_at = 0.0
         self.tokens_computed = 0  # drafts that were dropped don't count
         self.tokens_written = 0
 
-    def step(self) -> None:
-        if task := self._scheduler.next_picture():
-            self._read_tile(task)
-        else:
+    def step(self) -> bool:
+        """False if nothing got any further: a picture's encoder may need many turns to show any progress."""
+        began, task = time.perf_counter(), self._scheduler.next_picture()
+        others = any(not other.at_picture for other in self._scheduler.running)
+        if not (task and self._model.projector) or (others and began < self._picture_due_at):
             self._read_tokens()
+            return True
+        progressed = self._read_tile(task, self._model.projector)
+        self._picture_due_at = 2 * time.perf_counter() - began  # the others get as long a turn
+        return progressed
 
-    def _read_tile(self, task: Task[Sequence]) -> None:
-        """A picture's tile can't share a batch, so it takes a step of its own."""
-        projector, sequence, prefix = self._model.projector, task.sequence, task.prefix
-        tile = task.tile
-        if not projector or not self._scheduler.make_room(len(tile), task):
-            return
-        pictures = sequence.request.pictures
-        positions = projector.read_tile(self._model.context, prefix.slot, prefix.position, tile[0], pictures)
+    def _read_tile(self, task: Task[Sequence], projector: Projector) -> bool:
+        """A picture's tile can't share a batch, so it takes steps of its own."""
+        sequence, prefix, tile = task.sequence, task.prefix, task.tile
+        encoding = projector.encoding(tile[0], sequence.request.pictures)
+        try:
+            progressed = encoding.advance(_PICTURE_TURN_SECONDS)
+        except RequestError as error:
+            projector.abandon()
+            self._fail(task, error)
+            return True
+        if not encoding.done or not self._scheduler.make_room(len(tile), task):
+            return progressed
+        positions = projector.read_encoded(self._model.context, prefix.slot, prefix.position)
         if self._count_experts({task: len(tile)}):
             self._scheduler.commit(task, tile, len(tile), positions)
             self.tokens_computed += len(tile)
             sequence.events.append(Progress(task.computed, len(sequence.tokens)))
+        return True
 
     def _read_tokens(self) -> None:
         began = time.perf_counter()
@@ -91,7 +107,7 @@ class Runner:
         """Divides a step's use of experts among its sequences. False if a read failed, which ends them all."""
         total = sum(tokens.values())
         try:
-            experts = self._model.tiers.after_step(total)
+            experts = self._model.tiers.after_step()
         except ExpertReadError as error:
             for task in tokens:
                 self._fail(task, error)
@@ -102,7 +118,7 @@ class Runner:
 
     def _fail(self, task: Task[Sequence], error: StrataError) -> None:
         task.sequence.finish(FinishReason.FAILED, str(error), refused=isinstance(error, RequestError))
-        self._scheduler.store.roll_back(task.prefix, 0)
+        self._scheduler.store.slots.roll_back(task.prefix, 0)
 
     def _take_results(self, work: Work[Sequence], draft: Draft, rows: range) -> None:
         task, sequence = work.task, work.task.sequence

@@ -1,34 +1,26 @@
-"""Continuous batching. A sequence has tokens computed and tokens wanted, and each step spends a budget on the gaps.
+"""Continuous batching: who is admitted, who computes how many tokens in a step, and who is preempted.
 
 Numbers in and numbers out: nothing here touches a model.
 """
 
-from collections import deque
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic
 
-from strata_cli.engine.kv.store import PrefixCache, Track, common_prefix
-from strata_cli.engine.types.request import Request
+from strata_cli.engine.kv.checkpoints import LEAST_SPACING, SEEN_TO_DIVERGE, choose_stops
+from strata_cli.engine.kv.prefix import Prefix, Tokens, common_prefix
+from strata_cli.engine.kv.store import Offer, PrefixStore
+from strata_cli.engine.task import S, Task, Work
+from strata_cli.engine.types.events import Reuse
+from strata_cli.engine.types.request import Landmark
 
-LEAST_SHARED_PREFILL = 32
+_LEAST_SHARED_PREFILL = 32
 _SHARED_PREFILL_SECONDS = 0.25  # how long a prompt may hold up other streams, per step
+_OLDEST_PROMPT_SHARE = 4  # it gets one part in this many of each step, so shorter ones can't starve it
 _HEADROOM = 64  # tokens that each running sequence should be able to grow by, before another is let in
 _WORTH_WAITING_FOR = 32  # prompt tokens that another sequence is about to compute
-
-
-class Schedulable(Protocol):
-    request: Request
-    tokens: list[int]  # the prompt and the reply so far
-    scored: int  # prompt tokens that need no score, or have it
-    finished: bool
-
-    @property
-    def tokens_left(self) -> int: ...
-    def start(self, cached: int) -> None: ...
-
-
-S = TypeVar("S", bound=Schedulable)
+_MOST_OVERTAKEN = 8
+_MOST_PASSED_OVER = 16  # at one look through the queue
+_WORTH_REPORTING = 256  # tokens of a known prompt that were of no use
 
 
 @dataclass(frozen=True)
@@ -36,107 +28,102 @@ class Limits:
     slots: int
     prefill: int  # prompt tokens in a step
     outputs: int  # rows of logits in a step
-    least_shared_prefill: int = LEAST_SHARED_PREFILL  # prompt tokens in a step that others wait for
-
-
-@dataclass(eq=False)
-class Task(Generic[S]):
-    sequence: S
-    prefix: Track
-    stops: list[int] = field(default_factory=list)  # where a step must end, for a checkpoint
-
-    @property
-    def computed(self) -> int:
-        return len(self.prefix.tokens)
-
-    @property
-    def gap(self) -> int:
-        return len(self.sequence.tokens) - self.computed
-
-    @property
-    def at_picture(self) -> bool:
-        return self.sequence.tokens[self.computed] < 0
-
-    @property
-    def tile(self) -> list[int]:
-        tokens = self.sequence.tokens[self.computed :]
-        return list(takewhile(tokens[0].__eq__, tokens))
-
-
-@dataclass(frozen=True)
-class Work(Generic[S]):
-    task: Task[S]
-    tokens: list[int]
-    outputs: int  # logits are wanted for this many of the last tokens
-
-
-def _first_output(sequence: Schedulable) -> int:
-    """The last token is always run, for its logits, and so is each one whose successor needs a score."""
-    needs_scores = sequence.scored < len(sequence.request.prompt)
-    return max(0, sequence.scored - 1) if needs_scores else len(sequence.tokens) - 1
-
-
-def _next_chunk(task: Task[S], most: int, most_outputs: int) -> Work[S]:
-    sequence, start = task.sequence, task.computed
-    first_output = max(start, _first_output(sequence))
-    end = min(start + most, first_output + most_outputs, *(stop for stop in task.stops if stop > start))
-    tokens = sequence.tokens[start:end]
-    if sequence.request.pictures:
-        tokens = list(takewhile(lambda token: token >= 0, tokens))
-    return Work(task, tokens, max(0, start + len(tokens) - first_output))
+    least_shared_prefill: int = 0  # prompt tokens in a step that others wait for
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, store: PrefixCache, limits: Limits) -> None:
+    def __init__(self, store: PrefixStore, limits: Limits) -> None:
         self.store, self._limits = store, limits
-        self._shared_prefill = 2 * LEAST_SHARED_PREFILL
-        self.waiting: deque[S] = deque()
+        self._shared_prefill = max(2 * _LEAST_SHARED_PREFILL, limits.least_shared_prefill)
+        self._may_admit = False  # decoding alone lets nobody in, so the queue isn't looked through at every step
+        self.waiting: list[Task[S]] = []
         self.running: list[Task[S]] = []  # oldest first
 
-    def retire(self) -> list[S]:
+    def add(self, sequence: S) -> None:
+        self.waiting.append(Task(sequence))
+        self._may_admit = True
+
+    def retire(self) -> list[Task[S]]:
         """Takes out the sequences that have finished."""
-        finished = [task.sequence for task in self.running if task.sequence.finished]
-        for task in [task for task in self.running if task.sequence.finished]:
-            self._release(task)
-        finished += [sequence for sequence in self.waiting if sequence.finished]
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
+        finished = [task for task in (*self.running, *self.waiting) if task.sequence.finished]
+        for task in finished:
+            if task in self.running:
+                self._release(task)
+            else:
+                self.waiting.remove(task)
+            self._may_admit = True
         return finished
 
     def _release(self, task: Task[S]) -> None:
         self.running.remove(task)
         self.store.release(task.prefix)
+        task.prefix = Prefix()
 
     def admit(self) -> None:
-        while self.waiting and len(self.running) < self._limits.slots and self._may_start(self.waiting[0]):
-            sequence = self.waiting.popleft()
-            prefix = self.store.acquire(sequence.tokens[: _first_output(sequence)])
-            sequence.start(len(prefix.tokens))
-            self.running.append(Task(sequence, prefix, self._stops(sequence)))
+        """In order of arrival; but one that must wait lets others by, a few times if it waits for their cells."""
+        may_admit, self._may_admit = self._may_admit, False
+        passed_over, lacking_cells = 0, list[Task[S]]()
+        while may_admit and passed_over < min(len(self.waiting), _MOST_PASSED_OVER) and self._has_slot():
+            task = self.waiting[passed_over]
+            tokens = task.reusable
+            offer = self.store.offer(tokens)
+            if self._follows_another(tokens, offer):
+                passed_over += 1
+            elif not self._fits(task, offer):
+                passed_over += 1
+                lacking_cells.append(task)
+            elif any(earlier.overtaken >= _MOST_OVERTAKEN for earlier in lacking_cells):
+                return
+            elif self._start(task, tokens, offer):
+                for earlier in lacking_cells:
+                    earlier.overtaken += 1
 
-    def _may_start(self, sequence: S) -> bool:
-        wanted = sum(len(each.sequence.tokens) + min(_HEADROOM, each.sequence.tokens_left) for each in self.running)
-        if self.running and wanted + len(sequence.tokens) > self.store.capacity:
+    def _has_slot(self) -> bool:
+        return len(self.running) < self._limits.slots
+
+    def _follows_another(self, tokens: Tokens, offer: Offer) -> bool:
+        """Whether a running sequence is about to read what these tokens start with. It then stops where they part."""
+        for leader in (task for task in self.running if task.computed < len(task.prompt)):
+            shared = common_prefix(leader.prompt, tokens)
+            if shared > max(offer.length + _WORTH_WAITING_FOR, leader.computed):
+                self._stop_at(leader, shared)
+                return True
+        return False
+
+    def _stop_at(self, task: Task[S], position: int) -> None:
+        if not self.store.rewinds and position not in task.stops:
+            task.stops.append(position)
+            task.prefix.branches.setdefault(position, SEEN_TO_DIVERGE)
+
+    def _fits(self, task: Task[S], offer: Offer) -> bool:
+        promised = sum(each.gap + min(_HEADROOM, each.sequence.tokens_left) for each in self.running)
+        needed = max(len(task.sequence.tokens) - offer.shared_cells, offer.copied_cells)
+        return not self.running or self.store.cells_busy + promised + needed <= self.store.capacity
+
+    def _start(self, task: Task[S], tokens: Tokens, offer: Offer) -> bool:
+        shared, known = self.store.nearest(tokens)
+        prefix = self.store.acquire(offer)
+        if prefix is None:
             return False
-        return sequence.request.score_prompt or not any(
-            each.gap > _WORTH_WAITING_FOR
-            and common_prefix(each.sequence.tokens, sequence.tokens) > each.computed + _WORTH_WAITING_FOR
-            for each in self.running
-        )
-
-    def _stops(self, sequence: S) -> list[int]:
-        """After the system prompt, and at the last two turns; or just before the end of a raw prompt."""
-        if self.store.rewinds:
-            return []
-        prompt, turn_token = sequence.request.prompt, sequence.request.turn_token
-        turns = [index for index, token in enumerate(prompt) if token == turn_token and index > 1]
-        return sorted({*turns[:1], *turns[-2:]} if turns else {len(prompt) - 1})
+        self.waiting.remove(task)
+        self.running.append(task)
+        task.prefix = prefix
+        task.reuse = task.reuse or _describe_reuse(task, offer, shared, known)
+        landmarks = task.sequence.request.landmarks or [Landmark(len(task.prompt) - 1, 1)]
+        self.store.expect(prefix, landmarks, shared)
+        if self.store.takes_checkpoints:
+            spacing = max(LEAST_SPACING, self._limits.prefill)
+            task.stops = choose_stops([*landmarks, Landmark(shared, SEEN_TO_DIVERGE)], task.computed, spacing)
+        task.sequence.start(task.computed)
+        return True
 
     def make_room(self, cells: int, task: Task[S]) -> bool:
         """Preempts younger sequences, and at last this one. The oldest always fits, so all finish in the end."""
         while not self.store.make_room(cells):
             youngest = self.running[-1]
             self._release(youngest)
-            self.waiting.appendleft(youngest.sequence)
+            self.waiting.insert(0, youngest)
+            youngest.overtaken = _MOST_OVERTAKEN
             if youngest is task:
                 return False
         return True
@@ -145,42 +132,70 @@ class Scheduler(Generic[S]):
         return next((task for task in self.running if task.at_picture), None)
 
     def schedule(self) -> list[Work[S]]:
-        decoding = sum(task.gap == 1 for task in self.running)
-        batch = max(self._limits.prefill, self._limits.outputs) - decoding
-        prefill = min(batch, self._limits.prefill, self._shared_prefill if decoding else batch)
+        """A step's tokens. A sequence that has come to a picture gets none."""
+        ready = [task for task in self.running if not task.at_picture]
+        grants = self._divide_prefill([task for task in ready if task.gap > 1], sum(task.gap == 1 for task in ready))
         spare_outputs = self._limits.outputs - len(self.running)  # one is kept for each sequence
         works: list[Work[S]] = []
         cells = 0
-        for task in list(self.running):
-            if task not in self.running or (task.gap > 1 and prefill <= 0):
+        for task in ready:
+            if task not in self.running or not (granted := grants.get(task, 1)):
                 continue
-            work = _next_chunk(task, prefill if task.gap > 1 else 1, spare_outputs + 1)
+            work = task.next_work(granted, spare_outputs + 1)
             if not self.make_room(cells + len(work.tokens), task):
                 break
             works.append(work)
             cells += len(work.tokens)
-            prefill -= len(work.tokens) * (task.gap > 1)
             spare_outputs -= max(0, work.outputs - 1)
         return works
+
+    def _divide_prefill(self, prompts: list[Task[S]], decoding: int) -> dict[Task[S], int]:
+        """The shortest go first. A step that somebody's next token waits for is kept short."""
+        if not prompts:
+            return {}
+        left = min(self._limits.prefill, max(self._limits.prefill, self._limits.outputs) - decoding)
+        left = min(left, self._shared_prefill) if decoding else left
+        grants, awaited = dict.fromkeys(prompts, 0), False
+        grants[prompts[0]] = min(prompts[0].to_next_stop, self._shared_prefill, -(-left // _OLDEST_PROMPT_SHARE))
+        left -= grants[prompts[0]]
+        for task in sorted(prompts, key=lambda task: task.gap):
+            if task.gap <= grants[task] + left:
+                awaited = True
+            elif awaited:
+                left = max(0, min(left, self._shared_prefill - sum(grants.values())))
+            more = min(task.to_next_stop - grants[task], left)
+            grants[task] += more
+            left -= more
+        return grants
 
     def room_for_drafts(self, works: list[Work[S]]) -> int:
         """For each sequence. There is none while a prompt is being read, and no draft preempts anything."""
         if any(work.task.gap > 1 for work in works):
             return 0
-        cells = self.store.capacity - sum(task.computed for task in self.running) - len(works)
+        cells = self.store.capacity - self.store.cells_busy - len(works)
         return min(self._limits.outputs - len(self.running), cells) // len(works)
 
     def commit(self, task: Task[S], tokens: list[int], kept: int, positions: int | None = None) -> None:
         """`tokens` have been computed, and the first `kept` of them stay. A picture's may take fewer `positions`."""
-        task.prefix.tokens += tokens
+        start, prefix = task.computed, task.prefix
+        self._may_admit |= start < len(task.prompt)
+        self.store.slots.extend(prefix, tokens)
         if positions is not None:
-            task.prefix.gaps[task.computed] = len(tokens) - positions
+            prefix.gaps[task.computed] = len(tokens) - positions
         if kept < len(tokens):
-            self.store.roll_back(task.prefix, task.computed - len(tokens) + kept)
-        if task.computed in task.stops:
-            self.store.checkpoint(task.prefix)
+            self.store.slots.roll_back(prefix, start + kept)
+        self.store.checkpoint(prefix, start, at_stop=task.computed in task.stops)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
-        if tokens >= LEAST_SHARED_PREFILL:
+        if tokens >= _LEAST_SHARED_PREFILL:
             fitting = int(tokens / seconds * _SHARED_PREFILL_SECONDS)
-            self._shared_prefill = max(self._limits.least_shared_prefill, LEAST_SHARED_PREFILL, fitting)
+            self._shared_prefill = max(self._limits.least_shared_prefill, _LEAST_SHARED_PREFILL, fitting)
+
+
+def _describe_reuse(task: Task[S], offer: Offer, shared: int, known: int) -> Reuse:
+    """`shared` of the prompt's tokens are those of an earlier one, which has `known`."""
+    source = offer.source if task.computed else None
+    if not shared or min(known - task.computed, task.gap) < _WORTH_REPORTING:
+        return Reuse(source)
+    passed = [mark.message for mark in task.sequence.request.landmarks if mark.position <= shared]
+    return Reuse(source, shared, max(passed, default=0) if task.sequence.request.landmarks else None)

@@ -1,9 +1,11 @@
 """Starts llama.cpp in this process, and keeps its log for error messages."""
 
 import ctypes
+import logging
 import re
 import sys
 from collections import Counter, deque
+from functools import lru_cache
 from typing import Any
 
 import llama_cpp
@@ -12,7 +14,7 @@ from llama_cpp._ctypes_extensions import load_shared_library
 from strata_cli.base.errors import EngineError
 
 PINNED_VERSION = "0.3.38"
-_ERROR_LEVEL = 4
+_WARNING_LEVEL, _ERROR_LEVEL = 3, 4
 
 # The bindings' own annotations don't describe what ctypes accepts, so they are used untyped.
 llama: Any = llama_cpp.llama_cpp
@@ -24,12 +26,26 @@ _errors: deque[str] = deque(maxlen=8)
 allocations: Counter[str] = Counter()  # bytes by buffer type and use, such as "CUDA0 KV"
 
 
+_log = logging.getLogger("strata")
+_log.addHandler(logging.NullHandler())
+
+
+@lru_cache(maxsize=256)
+def _log_once(level: int, line: str) -> None:
+    """Some come again at every step."""
+    if line:
+        _log.log(level, "llama.cpp: %s", line)
+
+
 @llama.llama_log_callback  # type: ignore[untyped-decorator]
 def on_log(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
         line = text.decode(errors="replace").strip()
         _errors.append(line)
         print(line, file=sys.stderr, flush=True)  # the parent quotes this if the process then aborts
+        _log_once(logging.ERROR, line)
+    elif level == _WARNING_LEVEL:
+        _log_once(logging.WARNING, text.decode(errors="replace").strip())
     elif match := _BUFFER_LINE.search(text):
         allocations[f"{match[1].decode()} {match[2].decode()}"] += int(float(match[3]) * 2**20)
 

@@ -6,8 +6,11 @@ hash, so comparing prompts compares their pictures too.
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,30 @@ from llama_cpp import mtmd_cpp
 from strata_cli.base.errors import EngineError, RequestError
 from strata_cli.base.pictures import Picture
 from strata_cli.llama.context import Context
+from strata_cli.llama.encoding import Encoding
 from strata_cli.llama.library import llama, on_log, take_error
 
 mtmd: Any = mtmd_cpp
 
-_TILE_BITS = 16
+_MOST_TILES = 2**12
 _REMEMBERED_PICTURES = 256
+
+
+def _tile_id(picture: Picture, index: int) -> int:
+    """It fits 64 bits, as the prefix store needs."""
+    return ~((picture.digest + index) % 2**63)
+
+
+def _find_tile(tile: int, pictures: Sequence[Picture]) -> tuple[Picture, int]:
+    indexed = ((picture, (~tile - picture.digest) % 2**63) for picture in pictures)
+    return next(found for found in indexed if found[1] < _MOST_TILES)
+
+
+def _chunk_tokens(chunk: int, tile: int) -> list[int]:
+    count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+    if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+        return [tile] * int(count)
+    return list(mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count])
 
 
 class Projector:
@@ -30,15 +51,22 @@ class Projector:
         parameters = mtmd.mtmd_context_params_default()
         parameters.n_threads, parameters.use_gpu = threads, use_gpu
         parameters.print_timings = parameters.warmup = False
+        self._on_node: Callable[..., bool] = lambda asking: False
+        self._callback = llama.ggml_backend_sched_eval_callback(lambda _, asking, __: self._on_node(asking=asking))
+        parameters.cb_eval = self._callback
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model, parameters)
         if not self._handle or not mtmd.mtmd_support_vision(self._handle):
             raise EngineError(
                 f"Can't use {path} for pictures: {take_error()}.\nPass the projector made for this model."
             )
         self._tokens: dict[int, list[int]] = {}
+        self._remembering = threading.Lock()
         self._open = ExitStack()  # holds the picture that is being read, since its tiles take a step each
         self._open_digest: int | None = None
         self._open_chunks: list[int] = []
+        self._encoder = ThreadPoolExecutor(1)
+        self._encoding: Encoding | None = None
+        self._encoded_chunk = 0
 
     @contextmanager
     def _split(self, picture: Picture) -> Iterator[list[int]]:
@@ -57,29 +85,47 @@ class Projector:
             mtmd.mtmd_bitmap_free(bitmap)
 
     def tokens(self, picture: Picture) -> list[int]:
-        if picture.digest not in self._tokens:
-            tokens: list[int] = []
-            with self._split(picture) as chunks:
-                for index, chunk in enumerate(chunks):
-                    count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-                    if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-                        tokens += mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count]
-                    else:
-                        tokens += [~(picture.digest << _TILE_BITS | index)] * count
-            if len(self._tokens) >= _REMEMBERED_PICTURES:
-                del self._tokens[next(iter(self._tokens))]
+        """From any thread."""
+        if known := self._tokens.get(picture.digest):
+            return known
+        with self._split(picture) as chunks:
+            tokens = [token for n, chunk in enumerate(chunks) for token in _chunk_tokens(chunk, _tile_id(picture, n))]
+        with self._remembering:
             self._tokens[picture.digest] = tokens
-        return self._tokens[picture.digest]
+            if len(self._tokens) > _REMEMBERED_PICTURES:
+                del self._tokens[next(iter(self._tokens))]
+        return tokens
 
-    def read_tile(self, context: Context, slot: int, position: int, tile: int, pictures: Sequence[Picture]) -> int:
-        """Runs one tile through the model. Returns the positions it takes, which may be fewer than its tokens."""
-        digest, index = divmod(~tile, 1 << _TILE_BITS)
-        if digest != self._open_digest:
+    def encoding(self, tile: int, pictures: Sequence[Picture]) -> Encoding:
+        """One tile is encoded at a time. Asking for another abandons it."""
+        if self._encoding and self._encoding.tile != tile:
+            self.abandon()
+        if not self._encoding:
+            self._encoding = Encoding(tile, self._encoder, partial(self._encode, *_find_tile(tile, pictures)))
+        return self._encoding
+
+    def abandon(self) -> None:
+        if self._encoding:
+            self._encoding.abandon()
+        self._encoding = None
+
+    def _encode(self, picture: Picture, index: int, encoding: Encoding) -> None:
+        self._on_node = encoding.on_node
+        if picture.digest != self._open_digest:
             self._open.close()
-            self._open_chunks = self._open.enter_context(self._split(next(p for p in pictures if p.digest == digest)))
-            self._open_digest = digest
+            self._open_digest = None
+            self._open_chunks = self._open.enter_context(self._split(picture))
+            self._open_digest = picture.digest
+        self._encoded_chunk = self._open_chunks[index]
+        if mtmd.mtmd_encode_chunk(self._handle, self._encoded_chunk):
+            raise EngineError(f"llama.cpp could not encode a picture: {take_error()}.")
+
+    def read_encoded(self, context: Context, slot: int, position: int) -> int:
+        """Runs the tile that is done through the model. Returns its positions, which may be fewer than its tokens."""
+        self._encoding = None
         after, batch = llama.llama_pos(), llama.llama_n_batch(context.handle)
-        arguments = (self._open_chunks[index], position, slot, batch, False, ctypes.byref(after))
-        if mtmd.mtmd_helper_eval_chunk_single(self._handle, context.handle, *arguments):
+        tile = (self._encoded_chunk, mtmd.mtmd_get_output_embd(self._handle))
+        place = (position, slot, batch, ctypes.byref(after), mtmd.mtmd_helper_post_decode_callback(), None)
+        if mtmd.mtmd_helper_decode_image_chunk(self._handle, context.handle, *tile, *place):
             raise EngineError(f"llama.cpp could not read a picture: {take_error()}.")
         return int(after.value) - position

@@ -1,11 +1,19 @@
 """A model's tokens. Safe to use from any thread."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 
-from strata_cli.llama.library import llama
+from strata_cli.base.errors import EngineError
+from strata_cli.base.patterns import longest_of
+from strata_cli.llama.library import Library, llama, take_error
 
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_LONGEST_SPECIAL = 256  # characters. The pattern nests as deep as its words branch.
+_STRIPPED = " \t\n\r\v\f"
 
 
 class Vocabulary:
@@ -21,6 +29,9 @@ class Vocabulary:
         self.special = {self.piece(token).decode(errors="replace"): token for token in special}
         self.control = frozenset(token for token in special if kinds[token] & llama.LLAMA_TOKEN_ATTR_CONTROL)
         self.endings = frozenset(t for t in (*special, self.eos) if t >= 0 and llama.llama_vocab_is_eog(self.handle, t))
+        self._strip_left = {
+            text for text, token in self.special.items() if kinds[token] & llama.LLAMA_TOKEN_ATTR_LSTRIP
+        }
         self._line_break = self._tokenize("\n")
         self._adds_space = self.decode(self._line_break).startswith(" ")
 
@@ -50,11 +61,43 @@ class Vocabulary:
         count = llama.llama_tokenize(self.handle, data, len(data), tokens, room, False, True)
         return list(tokens[:count])
 
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile(longest_of(text for text in self.special if len(text) <= _LONGEST_SPECIAL))
+
+    def split(self, text: str) -> Iterator[str]:
+        """Cuts before each special token, which changes no token. llama.cpp's time is quadratic in their number."""
+        start = previous_end = 0
+        for match in self._special_pattern.finditer(text):
+            cut = match.start()
+            if match[0] in self._strip_left:
+                cut = previous_end + len(text[previous_end:cut].rstrip(_STRIPPED))
+            if cut > start:
+                yield text[start:cut]
+            start, previous_end = cut, match.end()
+        yield text[start:]
+
     def encode(self, text: str, *, continuing: bool = False) -> list[int]:
         """Text that spells a special token becomes that token. No BOS is added."""
+        stretches = enumerate(self.split(text))
+        return [token for n, each in stretches for token in self.encode_stretch(each, continuing=continuing and not n)]
+
+    def encode_stretch(self, text: str, *, continuing: bool) -> list[int]:
         if continuing and self._adds_space:
             # SentencePiece puts a space before a text, so let a line break take it.
             tokens = self._tokenize("\n" + text)
             if tokens[: len(self._line_break)] == self._line_break:
                 return tokens[len(self._line_break) :]
         return self._tokenize(text)
+
+
+def load_vocabulary(paths: Sequence[Path]) -> Vocabulary:
+    """With no weights, and on no device."""
+    Library()
+    parameters, no_devices = llama.llama_model_default_params(), (ctypes.c_void_p * 1)()
+    parameters.vocab_only, parameters.devices = True, ctypes.cast(no_devices, ctypes.c_void_p)
+    names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+    model = llama.llama_model_load_from_splits(names, len(paths), parameters)
+    if not model:
+        raise EngineError(f"llama.cpp can't read the vocabulary of {paths[0]}: {take_error()}.")
+    return Vocabulary(model)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from strata_cli.chat.conversation import Json
-from strata_cli.engine.types.events import Finish, FinishReason
+from strata_cli.engine.types.events import Finish, FinishReason, Reuse
 from strata_cli.engine.types.messages import Status
 
 log = logging.getLogger("strata")
@@ -18,13 +18,24 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
 def _describe_experts(finish: Finish) -> str:
-    if finish.expert_hit_rate is None:
-        return "n/a"
-    use = finish.experts
-    return (
-        f"{finish.expert_hit_rate:.0%} gpu={use.gpu:.0f} ram={use.ram:.0f} disk={use.disk:.0f}"
-        f" to_gpu={use.gpu_bytes / 1e6:.1f}MB from_disk={use.disk_bytes / 1e6:.1f}MB"
+    """Only what was counted."""
+    use, rate = finish.experts, finish.expert_hit_rate
+    routes, moved = (
+        {"gpu": use.gpu, "ram": use.ram, "disk": use.disk},
+        {"to_gpu": use.gpu_bytes, "from_disk": use.disk_bytes},
     )
+    return " ".join(
+        [
+            "n/a" if rate is None else f"{rate:.0%}",
+            *(f"{tier}={count:.0f}" for tier, count in routes.items() if count is not None),
+            *(f"{way}={size / 1e6:.1f}MB" for way, size in moved.items() if size is not None),
+        ]
+    )
+
+
+def _describe_reuse(reuse: Reuse) -> str:
+    fields = {"prefix": reuse.source, "diverged_at_token": reuse.diverged_at, "in_message": reuse.diverged_in}
+    return "".join(f" {name}={value}" for name, value in fields.items() if value is not None)
 
 
 class Ledger:
@@ -44,7 +55,8 @@ class Ledger:
                 ("running", "requests_running", "Sequences being generated"),
                 ("waiting", "requests_waiting", "Sequences in the queue"),
                 ("cells_used", "kv_cache_tokens", "Tokens in the KV cache"),
-                ("parked_bytes", "prefix_cache_bytes", "RAM of parked conversations and checkpoints"),
+                ("parked_bytes", "prefix_cache_bytes", "RAM of offloaded conversations and checkpoints"),
+                ("saved_bytes", "prefix_cache_disk_bytes", "Disk of saved conversations"),
                 ("resident_bytes", "engine_resident_bytes", "Resident memory of the model's process"),
             )
         }
@@ -54,7 +66,11 @@ class Ledger:
         self._moved = Counter(
             "strata_expert_moved_bytes", "Experts read from disk, or cached on a GPU", ["tier"], registry=registry
         )
-        self._hit_rate = Gauge("strata_expert_hit_rate", "Of the last reply", registry=registry)
+        self._reused = Counter(
+            "strata_reused_tokens", "Prompt tokens that were not read again, by source", ["source"], registry=registry
+        )
+        self._hit_rate = Gauge("strata_expert_hit_rate", "Of the last reply", registry=None)
+        self._shows_hit_rate = False
         self._restarts = Gauge(
             "strata_engine_restarts", "Times that the model's process was restarted", registry=registry
         )
@@ -69,17 +85,13 @@ class Ledger:
             self.totals[kind] += count
         self._seconds.labels("prompt").observe(finish.prompt_seconds)
         self._seconds.labels("output").observe(finish.output_seconds)
-        experts = finish.experts
-        for tier, routes in (("gpu", experts.gpu), ("ram", experts.ram), ("disk", experts.disk)):
-            self._routes.labels(tier).inc(routes)
-        for tier, size in (("gpu", experts.gpu_bytes), ("disk", experts.disk_bytes)):
-            self._moved.labels(tier).inc(size)
-        if finish.expert_hit_rate is not None:
-            self._hit_rate.set(finish.expert_hit_rate)
+        if finish.reuse.source:
+            self._reused.labels(finish.reuse.source).inc(finish.cached_tokens)
+        self._count_experts(finish)
         speed = finish.tokens_per_second
         self.recent.append({**asdict(finish), "detail": None, "api": api, "time": time.time(), "speed": speed})
         log.info(
-            "%s read=%d reused=%d wrote=%d speed=%.1ftok/s finish=%s expert_hits=%s%s",
+            "%s read=%d reused=%d wrote=%d speed=%.1ftok/s finish=%s expert_hits=%s%s%s",
             api,
             finish.prompt_tokens - finish.cached_tokens if finish.prompt_seconds else 0,
             finish.cached_tokens,
@@ -87,8 +99,26 @@ class Ledger:
             speed,
             finish.reason,
             _describe_experts(finish),
+            _describe_reuse(finish.reuse),
             f" ({finish.detail})" if finish.reason is FinishReason.FAILED and not finish.refused else "",
         )
+
+    def _count_experts(self, finish: Finish) -> None:
+        """A figure that wasn't counted has no series."""
+        experts, rate = finish.experts, finish.expert_hit_rate
+        for counter, tier, count in (
+            (self._routes, "gpu", experts.gpu),
+            (self._routes, "ram", experts.ram),
+            (self._routes, "disk", experts.disk),
+            (self._moved, "gpu", experts.gpu_bytes),
+            (self._moved, "disk", experts.disk_bytes),
+        ):
+            if count is not None:
+                counter.labels(tier).inc(count)
+        if (rate is not None) != self._shows_hit_rate:
+            (self._registry.unregister if rate is None else self._registry.register)(self._hit_rate)
+            self._shows_hit_rate = rate is not None
+        self._hit_rate.set(rate or 0)
 
     def refused(self, path: str, status: int, code: str) -> None:
         self._refusals.labels(status).inc()

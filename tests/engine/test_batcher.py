@@ -142,7 +142,7 @@ def test_when_the_cache_fills_requests_are_set_aside_and_none_is_cut(smol_f16, t
         together, set_aside = [rig.ask(prompt, max_tokens=90) for prompt in prompts], False
         while rig.scheduler.running or rig.scheduler.waiting:
             rig.step()
-            set_aside |= any(sequence.tokens_left < 90 for sequence in rig.scheduler.waiting)
+            set_aside |= any(task.sequence.tokens_left < 90 for task in rig.scheduler.waiting)
             assert rig.store.cells_used <= 256
     assert set_aside and {(r.finish.reason, r.finish.output_tokens) for r in together} == {
         (FinishReason.MAX_TOKENS, 90)
@@ -179,7 +179,7 @@ def test_parked_conversations_come_back_and_stay_within_their_ram(smol_f16):
     prompts = [f"Ledger {number}. " + "Red boxes fill the shelf. " * 15 for number in "abcdefgh"]
     with Rig(smol_f16, parallel=2, prefix_cache_mib=9, spec=0) as rig:
         first = [rig.finish(rig.ask(prompt, max_tokens=4)) for prompt in prompts]
-        assert 6 * 2**20 < rig.store.ram_used <= 9 * 2**20
+        assert 6 * 2**20 < rig.store.offloader.ram_used <= 9 * 2**20
         parked, dropped = (rig.finish(rig.ask(prompts[number], max_tokens=4)) for number in (4, 0))
     assert parked.finish.cached_tokens == parked.finish.prompt_tokens - 1 and dropped.finish.cached_tokens < 8
     assert_same_until_a_near_tie(first[4], parked)

@@ -16,7 +16,7 @@ NEAR_TIE = 0.25  # logits this close may change places between one kernel and an
 
 
 def spec_of(path, **options):
-    return find_model(str(path), EngineOptions(**{"max_context": 1024, **options}), Reporter())
+    return find_model(str(path), EngineOptions(**{"max_context": 1024, "disk_cache_gib": 0, **options}), Reporter())
 
 
 def load(path, **options):

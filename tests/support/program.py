@@ -80,7 +80,7 @@ class Server:
         return self.http.get("/_strata/status").json()["engine"]
 
     def engine_process(self):
-        return psutil.Process(self.record.pid).children()[0]
+        return next(c for c in psutil.Process(self.record.pid).children() if c.cmdline()[-1].endswith("engine.core"))
 
     def metrics(self):
         lines = self.http.get("/metrics").text.splitlines()

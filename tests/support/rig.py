@@ -31,7 +31,7 @@ class Rig:
     def add(self, request):
         self.batcher.submit(len(self.replies), request)
         self.replies.append(reply := Transcript())
-        reply.sequence = self.scheduler.waiting[-1]
+        reply.sequence = self.scheduler.waiting[-1].sequence
         return reply
 
     def ask(self, prompt, **options):

@@ -15,6 +15,7 @@ from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
 from strata_cli.engine.output.reply import Reply
 from strata_cli.engine.types.events import Finish, FinishReason, Progress, Started
+from strata_cli.engine.types.messages import Tokenized
 from strata_cli.server.app import make_app
 from strata_cli.server.service import Service
 from tests.support.program import eventually
@@ -39,6 +40,9 @@ class ScriptedEngine:
             "".join(part if isinstance(part, str) else "<picture>" * hasattr(part, "data") for part in parts)
         )
         return list(map(ord, self.prompts[-1]))
+
+    def locate(self, parts, offsets):
+        return Tokenized(self.tokenize(parts), list(offsets))
 
     def check(self, request):
         if len(request.prompt) >= self.info.plan.context:

@@ -1,174 +1,197 @@
-"""Who holds which slot of the KV cache, and what can be reused.
+"""The prefix store: gives each sequence a slot that already holds as much of its prompt as can be had.
 
-A finished conversation stays in its slot until the slot or its cells are needed. It is then parked in RAM, from
-where the least recently used are dropped.
+A finished conversation stays in its slot until the slot or its cells are needed. What is evicted, from there or from
+RAM, is what would cost least to read again, weighed by how likely it is to be wanted.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from strata_cli.llama.context import Context, State
+from strata_cli.engine.kv.checkpoints import MOST_CHECKPOINTS, SEEN_TO_DIVERGE, is_due, thin
+from strata_cli.engine.kv.disk import DiskTier, Saved
+from strata_cli.engine.kv.memory import Memory
+from strata_cli.engine.kv.offload import DISK_SPEEDUP, RAM_SPEEDUP, Offloader
+from strata_cli.engine.kv.prefix import NOT_WORTH_KEEPING, Prefix, Tokens, common_prefix
+from strata_cli.engine.kv.ram import Snapshot
+from strata_cli.engine.kv.slots import Slots
+from strata_cli.engine.types.events import PrefixSource
+from strata_cli.engine.types.request import Landmark
 
-_MOST_CHECKPOINTS = 4
-_MOST_PARKED = 256  # each is compared with every new prompt
-_NOT_WORTH_KEEPING = 16  # tokens
-
-
-def common_prefix(left: Sequence[int], right: Sequence[int]) -> int:
-    """Of two lists. Halving keeps the comparisons in C."""
-    low, high = 0, min(len(left), len(right))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
-    return low
+_LEAST_CUT = 256  # tokens, so that a growing sequence doesn't cut an idle one at every step
+_MOST_SEEN_BRANCHES = 4
 
 
-@dataclass(eq=False)
-class Track:
-    """The tokens that have been run through the model, in a slot or parked."""
+@dataclass(frozen=True)
+class Offer:
+    """The best start for a prompt. It holds until the store next changes."""
 
-    slot: int
-    tokens: list[int] = field(default_factory=list)
-    gaps: dict[int, int] = field(default_factory=dict)  # by a picture tile's end: its tokens less its positions
-    checkpoints: dict[int, State] = field(default_factory=dict)  # by length, for a model that can't rewind
-    parked: list[State] = field(default_factory=list)  # one for each context
+    length: int = 0
+    source: PrefixSource | None = None
+    prefix: Prefix | None = None
+    stored: Snapshot | Saved | None = None
+    continues: bool = False  # the prompt is that prefix's next turn
+    shared_cells: int = 0  # that a running sequence holds already
+    copied_cells: int = 0  # that must be free for a moment
 
     @property
-    def position(self) -> int:
-        return len(self.tokens) - sum(self.gaps.values())
-
-    def cut(self, length: int) -> None:
-        del self.tokens[length:]
-        self.gaps = {end: gap for end, gap in self.gaps.items() if end <= length}
-        self.checkpoints = {end: state for end, state in self.checkpoints.items() if end <= length}
+    def gain(self) -> float:
+        """In tokens' time."""
+        return self.length - self.copied_cells / (DISK_SPEEDUP if self.source is PrefixSource.DISK else RAM_SPEEDUP)
 
 
-class PrefixCache:
-    def __init__(
-        self, contexts: Sequence[Context], slots: int, capacity: int, ram_bytes: int, *, rewinds: bool
-    ) -> None:
-        """`contexts` are the model's, then any draft head's."""
-        self._contexts, self._ram_bytes, self.rewinds = contexts, ram_bytes, rewinds
-        self.capacity = capacity
-        self._free = list(range(slots))[::-1]
-        self._busy: list[Track] = []
-        self._idle: list[Track] = []  # least recently used first, as is the next
-        self._parked: list[Track] = []
+class PrefixStore:
+    def __init__(self, memory: Memory, slots: int, capacity: int, ram_bytes: int, disk: DiskTier | None = None) -> None:
+        self.capacity, self.slots = capacity, Slots(memory, slots)
+        self.offloader = Offloader(self.slots, ram_bytes, disk)
+        self.rewinds = memory.rewinds
+        self.takes_checkpoints = not memory.rewinds and ram_bytes > 0
+        self._memory, self._ram, self._disk = memory, self.offloader.ram, disk
+        self._requests = 0
 
     @property
     def cells_used(self) -> int:
-        """An upper bound: slots that share a prefix share its cells."""
-        return sum(len(track.tokens) for track in self._busy + self._idle)
+        return self.slots.cells.count()
 
     @property
-    def ram_used(self) -> int:
-        tracks = self._busy + self._idle + self._parked
-        states = {id(state): state.size for track in tracks for state in (*track.parked, *track.checkpoints.values())}
-        return sum(states.values())
+    def cells_busy(self) -> int:
+        return self.slots.cells.count(prefix.slot for prefix in self.slots.busy)
 
-    def _reusable(self, track: Track, tokens: list[int]) -> int:
-        length = common_prefix(track.tokens, tokens)
-        if self.rewinds or length == len(track.tokens):
-            return length
-        return max((end for end in track.checkpoints if end <= length), default=0)
+    def offer(self, tokens: Tokens) -> Offer:
+        offers = [Offer(), *(self._offer_of_slot(prefix, shared) for shared, prefix in self.slots.matches(tokens))]
+        offers.append(_offer_of_stored(tokens, PrefixSource.RAM, *self._ram.index.best(tokens)))
+        if self._disk:
+            offers.append(_offer_of_stored(tokens, PrefixSource.DISK, *self._disk.best(tokens)))
+        fitting = (offer for offer in offers if offer.copied_cells <= self.capacity)  # the context may have shrunk
+        return max(fitting, key=lambda offer: (offer.gain, offer.continues, offer.shared_cells))
 
-    def acquire(self, tokens: list[int]) -> Track:
-        """A slot that holds as much of the start of `tokens` as can be had. There must be one that is not busy."""
-        offers = [(self._reusable(track, tokens), track) for track in (*self._idle[::-1], *self._busy, *self._parked)]
-        length, best = max(offers, key=lambda offer: offer[0], default=(0, None))
-        # Going on from a conversation's last turn replaces it. Branching off earlier leaves it for its owner.
-        replaces = best is not None and 0 < length >= len(best.tokens) - max(_NOT_WORTH_KEEPING, length // 8)
-        if best in self._idle and best and replaces:
-            self._idle.remove(best)
-            track = best
+    def _offer_of_slot(self, prefix: Prefix, shared: int) -> Offer:
+        length = self.slots.resumable(prefix, shared)
+        if not length:
+            return Offer()
+        continues = prefix in self.slots.idle and prefix.is_continued_by(shared)
+        if not (continues or self._memory.shares_cells):
+            return Offer(length, PrefixSource.SLOT, prefix, copied_cells=len(prefix.tokens))
+        held = self.slots.cells.shared(prefix.slot, (busy.slot for busy in self.slots.busy))
+        return Offer(length, PrefixSource.SLOT, prefix, continues=continues, shared_cells=min(length, held))
+
+    def nearest(self, tokens: Tokens) -> tuple[int, int]:
+        """Of the known prompt that is most like this one: the tokens that they share, and its own length."""
+        found = [(shared, len(prefix.tokens)) for shared, prefix in self.slots.matches(tokens)]
+        stored = [self._ram.index.nearest(tokens), *([self._disk.nearest(tokens)] if self._disk else [])]
+        found += [(shared, len(entry.prefix.tokens)) for shared, entry in stored if entry]
+        return max(found, default=(0, 0))
+
+    def acquire(self, offer: Offer) -> Prefix | None:
+        """A slot must not be busy. None if what was offered turns out to be unreadable, and so is gone."""
+        prefix = self._take(offer)
+        if prefix:
+            self._requests += 1
+            prefix.turns, prefix.used_at = (prefix.turns + 1) * offer.continues, self._requests
+            self.slots.busy.append(prefix)
+        self.offloader.trim()
+        return prefix
+
+    def _take(self, offer: Offer) -> Prefix | None:
+        if offer.stored:
+            return self._bring_back(offer.stored, offer)
+        if offer.prefix:
+            return self._branch(offer.prefix, offer)
+        self._free_a_slot()
+        return self.slots.open()
+
+    def _branch(self, source: Prefix, offer: Offer) -> Prefix:
+        left_behind = len(source.tokens) - offer.length
+        if offer.continues or (not self.slots.free and self._least_worth(source, left_behind) is source):
+            if not offer.continues:
+                self.offloader.offload(source, min(left_behind, self.slots.own_cells(source)))
+            self.slots.idle.remove(source)
+            self.slots.rewind(source, offer.length)
+            return source
+        if not self._memory.shares_cells:
+            return self._restore(Snapshot(source.copy(), self._memory.save(source.slot)), offer.length)
+        if not self.slots.free:
+            self._evict(self._least_worth(source, left_behind))
+        return self.slots.fork(source, offer.length)
+
+    def _bring_back(self, stored: Snapshot | Saved, offer: Offer) -> Prefix | None:
+        if isinstance(stored, Snapshot):
+            if offer.continues:
+                self._ram.remove(stored)
+            return self._restore(stored, offer.length)
+        snapshot = self._disk.load(stored, offer.length, self.offloader.budget) if self._disk else None
+        prefix = self._restore(snapshot, offer.length) if snapshot else None
+        if self._disk and prefix and not prefix.tokens:
+            self._disk.drop(stored.path, "llama.cpp refused it")
+        return prefix
+
+    def _restore(self, snapshot: Snapshot, length: int) -> Prefix:
+        self._free_a_slot()
+        return (
+            self.slots.restore(snapshot, length) if self.make_room(len(snapshot.prefix.tokens)) else self.slots.open()
+        )
+
+    def _least_worth(self, source: Prefix | None = None, left_behind: int = 0) -> Prefix:
+        """Of the idle slots. One that a new sequence branches from would lose only what that leaves behind."""
+
+        def worth(prefix: Prefix) -> float:
+            own = self.slots.own_cells(prefix)
+            return prefix.worth(min(own, left_behind) if prefix is source else own)
+
+        return min(self.slots.idle, key=worth)
+
+    def _free_a_slot(self) -> None:
+        if not self.slots.free:
+            self._evict(self._least_worth())
+
+    def _evict(self, prefix: Prefix, cells: int | None = None) -> None:
+        """One that can't be offloaded gives up only its end, if that frees the `cells` that are wanted."""
+        own, length = self.slots.own_cells(prefix), len(prefix.tokens)
+        offloaded = self.offloader.offload(prefix, own)
+        kept = 0 if offloaded or cells is None else self.slots.resumable(prefix, length - max(cells, _LEAST_CUT))
+        if kept > length - own:
+            self.slots.rewind(prefix, kept)
         else:
-            if best in self._parked and best and replaces:
-                self._parked.remove(best)
-            track = self._copy(best, length) if best and length else Track(self._take_slot())
-        self._busy.append(track)
-        self._rewind(track, min(length, len(track.tokens)))
-        self._trim()
-        return track
-
-    def _take_slot(self) -> int:
-        if not self._free:
-            self._park(self._idle[0])
-        return self._free.pop()
-
-    def _copy(self, source: Track, length: int) -> Track:
-        def twin(slot: int) -> Track:
-            return Track(slot, source.tokens.copy(), dict(source.gaps), dict(source.checkpoints))
-
-        if not self._free and self._idle[0] is source:  # its slot is the one to go, so park a copy and keep the cells
-            self._idle.remove(source)
-            self._keep(source)
-            return twin(source.slot)
-        track = twin(self._take_slot())
-        if self.rewinds and not source.parked:
-            for context in self._contexts:
-                context.share(source.slot, track.slot)
-            return track
-        # A recurrent state that is shared can't roll a draft back, so it is copied.
-        if length < _NOT_WORTH_KEEPING:
-            return Track(track.slot)
-        states = source.parked or [context.save(source.slot) for context in self._contexts]
-        fits = self.make_room(len(source.tokens))
-        if not (fits and all(c.restore(track.slot, state) for c, state in zip(self._contexts, states, strict=True))):
-            self._rewind(track, 0)
-        return track
-
-    def _rewind(self, track: Track, length: int) -> None:
-        checkpoint = track.checkpoints.get(length) if length < len(track.tokens) else None
-        if checkpoint is not None and not self._contexts[0].restore(track.slot, checkpoint, partial=True):
-            length = 0
-        self.roll_back(track, length)
-
-    def roll_back(self, track: Track, length: int) -> None:
-        """Drops the tokens from `length` on; or all of them, if a recurrent state can't go back."""
-        track.cut(length)
-        if not all(context.truncate(track.slot, track.position) for context in self._contexts):
-            self.roll_back(track, 0)
-
-    def checkpoint(self, track: Track) -> None:
-        if self._contexts[0].state_size(track.slot, partial=True) > self._ram_bytes:
-            return
-        track.checkpoints[len(track.tokens)] = self._contexts[0].save(track.slot, partial=True)
-        if len(track.checkpoints) > _MOST_CHECKPOINTS:
-            del track.checkpoints[sorted(track.checkpoints)[1]]  # the first, after the system prompt, is shared most
-        self._trim()
-
-    def release(self, track: Track) -> None:
-        self._busy.remove(track)
-        if track.tokens:
-            self._idle.append(track)
-        else:
-            self._vacate(track.slot)
+            self.slots.idle.remove(prefix)
+            self.slots.vacate(prefix)
 
     def make_room(self, cells: int) -> bool:
-        while self._idle and self.cells_used + cells > self.capacity:
-            self._park(self._idle[0])
-        self._trim()
-        return self.cells_used + cells <= self.capacity
+        """Evicts idle slots until that many cells are free. False if running sequences hold too many."""
+        if self.cells_used + cells <= self.capacity:
+            return True
+        while (lacking := self.cells_used + cells - self.capacity) > 0 and self.slots.idle:
+            self._evict(self._least_worth(), lacking)
+            self.offloader.trim()
+        return lacking <= 0
 
-    def _vacate(self, slot: int) -> None:
-        for context in self._contexts:
-            context.truncate(slot, 0)
-        self._free.append(slot)
+    def expect(self, prefix: Prefix, landmarks: Sequence[Landmark], diverged_at: int) -> None:
+        """Notes where prompts may leave the one that is about to be read. An earlier one's landmarks lapse."""
+        seen = [end for end, weight in prefix.branches.items() if weight == SEEN_TO_DIVERGE and end <= diverged_at]
+        seen += [diverged_at] * (diverged_at >= len(prefix.tokens) + NOT_WORTH_KEEPING)
+        prefix.branches = dict.fromkeys(seen[-_MOST_SEEN_BRANCHES:], SEEN_TO_DIVERGE)
+        prefix.branches |= {mark.position: mark.weight for mark in sorted(landmarks) if mark.weight}
+        prefix.settled = max(mark.position for mark in landmarks)
 
-    def _park(self, track: Track) -> None:
-        self._idle.remove(track)
-        self._keep(track)
-        self._vacate(track.slot)
+    def checkpoint(self, prefix: Prefix, start: int, *, at_stop: bool) -> None:
+        """Call it after a step that began at `start`. It takes one at a stop, and now and then in between."""
+        length = len(prefix.tokens)
+        if not self.takes_checkpoints or not (at_stop or is_due(prefix, start)):
+            return
+        if length and self._memory.state_size(prefix.slot, partial=True) <= self.offloader.budget:
+            prefix.checkpoints[length] = self._memory.save(prefix.slot, partial=True)
+            thin(prefix, MOST_CHECKPOINTS)
+            self.offloader.trim()
 
-    def _keep(self, track: Track) -> None:
-        size = sum(context.state_size(track.slot) for context in self._contexts)
-        if len(track.tokens) > _NOT_WORTH_KEEPING and size <= self._ram_bytes:
-            track.parked = [context.save(track.slot) for context in self._contexts]
-            self._parked.append(track)
+    def release(self, prefix: Prefix) -> None:
+        self.slots.busy.remove(prefix)
+        if prefix.tokens:
+            prefix.used_at = self._requests
+            self.slots.idle.append(prefix)
+        else:
+            self.slots.vacate(prefix)
 
-    def _trim(self) -> None:
-        while self._parked and (len(self._parked) > _MOST_PARKED or self.ram_used > self._ram_bytes):
-            del self._parked[0]
-        for track in self._idle + self._busy:
-            while track.checkpoints and self.ram_used > self._ram_bytes:
-                del track.checkpoints[min(track.checkpoints)]
+
+def _offer_of_stored(tokens: Tokens, source: PrefixSource, length: int, stored: Snapshot | Saved | None) -> Offer:
+    if not stored or length < NOT_WORTH_KEEPING:
+        return Offer()
+    continues = stored.prefix.is_continued_by(common_prefix(stored.prefix.tokens, tokens))
+    return Offer(length, source, stored=stored, continues=continues, copied_cells=len(stored.prefix.tokens))

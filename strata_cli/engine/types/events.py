@@ -77,6 +77,21 @@ class Score:
     in_answer: bool = False  # neither reasoning nor an end token
 
 
+class PrefixSource(StrEnum):
+    SLOT = "kv"
+    RAM = "ram"
+    DISK = "disk"
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Where a prompt's cached tokens came from. If much of a known prompt was of no use, where this one left it."""
+
+    source: PrefixSource | None = None
+    diverged_at: int | None = None  # the tokens before that place
+    diverged_in: int | None = None  # the message, counted from 0
+
+
 @dataclass(frozen=True)
 class Finish:
     reason: FinishReason
@@ -92,6 +107,7 @@ class Finish:
     experts: ExpertUse = ExpertUse()
     expert_hit_rate: float | None = None  # while writing, or else while reading the prompt
     refused: bool = False  # it failed through a fault of the request's own, and would again
+    reuse: Reuse = Reuse()
 
     @property
     def tokens_per_second(self) -> float:

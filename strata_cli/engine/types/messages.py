@@ -1,8 +1,9 @@
-"""What passes between the supervisor and the model's process."""
+"""What passes between the engine's client and its two processes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from strata_cli.base.pictures import Picture
 from strata_cli.engine.types.events import Event
@@ -29,21 +30,52 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Tokenize:
+class Shutdown:
+    pass
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The process has seen the Shutdown, and is saving what it has."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Query:
     number: int
-    parts: Sequence[PromptPart]
+    question: Any  # Tokenize or Detokenize for the tokenizer; AskStatus, or a Picture for its tokens, for the model
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    parts: Sequence[str | Seam | list[int]]  # a picture comes as its tokens
     add_bos: bool
+    offsets: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: list[int]
+    positions: list[int]  # the tokens before each offset
 
 
 @dataclass(frozen=True)
 class Detokenize:
-    number: int
     tokens: Sequence[int]
 
 
 @dataclass(frozen=True)
 class AskStatus:
-    number: int
     with_routing: bool
 
 
@@ -52,7 +84,8 @@ class Status:
     running: int
     waiting: int
     cells_used: int
-    parked_bytes: int
+    parked_bytes: int  # RAM of offloaded conversations and checkpoints
+    saved_bytes: int  # of conversations on disk
     resident_bytes: int
     peak_bytes: int
     tokens_computed: int

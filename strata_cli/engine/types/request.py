@@ -23,6 +23,15 @@ class Thinking:
     interruptions: frozenset[int] = frozenset()  # tokens that, like an end token, mean the model is done thinking
 
 
+@dataclass(frozen=True, order=True)
+class Landmark:
+    """A place in a prompt at which a later one may leave it. The last is as far as the next turn will repeat it."""
+
+    position: int  # the tokens before it
+    weight: float = 0  # how likely that is. With none, it only makes a good place for a checkpoint that is due anyway.
+    message: int = 0  # that it is in
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
@@ -37,6 +46,7 @@ class Request:
     grammar: str | None = None  # in llguidance's Lark dialect. It applies once any thinking is over.
     pictures: Sequence[Picture] = ()
     turn_token: int | None = None  # starts each turn of a conversation, which is where a next request may branch off
+    landmarks: Sequence[Landmark] = ()
     streamed: bool = True  # if not, events are sent all at once, which spares the client's process waking per token
 
     def __post_init__(self) -> None:

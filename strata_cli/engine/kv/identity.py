@@ -1,0 +1,39 @@
+"""Names a model and its settings, so that a saved state is only ever given to what would have computed the same."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from strata_cli.engine.kv.file_format import FORMAT
+from strata_cli.planning.spec import ModelSpec
+
+_HASHED_WHOLE = 2**28  # bytes
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+
+def _content(path: Path) -> str:
+    """Reading a large file whole would take minutes, so its samples are backed by the time that it was written."""
+    status, digest = path.stat(), xxh3_128()
+    whole = status.st_size <= _HASHED_WHOLE
+    with path.open("rb") as file:
+        for start in range(0, status.st_size, _SAMPLE_BYTES if whole else status.st_size // _SAMPLES):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return f"{digest.hexdigest()} {status.st_size} {0 if whole else status.st_mtime_ns}"
+
+
+def state_key(spec: ModelSpec, context: int, *, with_head: bool) -> str:
+    options = spec.options
+    files = [*spec.shards.paths, spec.projector, spec.draft if with_head else None]
+    has_long_rope = any("rope_factors_long" in tensor.name for tensor in spec.shards.tensors)
+    facts = (
+        FORMAT,
+        metadata.version("llama-cpp-python"),
+        [path and _content(path) for path in files],
+        (options.kv, options.rope_scale or 1, options.backend, with_head),
+        context if has_long_rope else 0,  # it picks its factors by the size of the context
+        os.environ.get("LLAMA_ATTN_ROT_DISABLE"),
+    )
+    return xxh3_128(repr(facts).encode()).hexdigest()

@@ -1,0 +1,47 @@
+"""Finds the stored prefix that serves a prompt best, in time that barely depends on how many there are."""
+
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import Generic, TypeVar
+
+from strata_cli.engine.kv.prefix import Tokens, common_prefix
+
+Entry = TypeVar("Entry")
+
+_key = itemgetter(0)
+
+
+class PrefixIndex(Generic[Entry]):
+    """A sorted list of every run of tokens that an entry can go on from. Those that share most are neighbours."""
+
+    def __init__(self, *, rewinds: bool) -> None:
+        self._rewinds = rewinds
+        self._items: list[tuple[Tokens, Entry]] = []
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(dict.fromkeys(entry for _, entry in self._items))
+
+    def add(self, entry: Entry, tokens: Tokens, checkpoints: Iterable[int]) -> None:
+        for length in {*checkpoints, len(tokens)}:
+            insort(self._items, (tokens[:length], entry), key=_key)
+
+    def remove(self, entry: Entry) -> None:
+        self._items = [item for item in self._items if item[1] is not entry]
+
+    def nearest(self, tokens: Tokens) -> tuple[int, Entry | None]:
+        """The entry that shares the most tokens, and how many."""
+        place = bisect_right(self._items, tokens, key=_key)
+        neighbours = self._items[max(0, place - 1) : place + 1]
+        return max(((common_prefix(key, tokens), entry) for key, entry in neighbours), key=_key, default=(0, None))
+
+    def best(self, tokens: Tokens) -> tuple[int, Entry | None]:
+        """The entry from which the most tokens can be reused, and how many."""
+        if self._rewinds:
+            return self.nearest(tokens)
+        while place := bisect_right(self._items, tokens, key=_key):
+            key, entry = self._items[place - 1]
+            tokens = tokens[: common_prefix(key, tokens)]  # no longer key can be a prefix: it would sort in between
+            if len(tokens) == len(key):
+                return len(key), entry
+        return 0, None

@@ -1,0 +1,73 @@
+"""Tokens that have been run through the model, and the places from which a next prompt can go on."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from strata_cli.engine.kv.memory import State, size_of
+
+Tokens: TypeAlias = "array[int]"
+
+NOT_WORTH_KEEPING = 16  # tokens
+_HALF_LIFE = 16  # requests, after which a conversation is taken to be half as likely to come back
+_MOST_COUNTED_TURNS = 3
+
+
+def pack_tokens(tokens: Iterable[int] = ()) -> Tokens:
+    return array("q", tokens)
+
+
+def common_prefix(left: Tokens, right: Tokens) -> int:
+    """Halving keeps the comparisons in C."""
+    low, high = 0, min(len(left), len(right))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
+    return low
+
+
+@dataclass(eq=False)
+class Prefix:
+    tokens: Tokens = field(default_factory=pack_tokens)
+    gaps: dict[int, int] = field(default_factory=dict)  # by a picture tile's end: its tokens less its positions
+    checkpoints: dict[int, State] = field(default_factory=dict)  # by length, for a model that can't rewind
+    branches: dict[int, float] = field(default_factory=dict)  # by length: how likely a prompt is to leave there
+    settled: int = 0  # the tokens that its conversation's next turn will repeat
+    turns: int = 0  # times that its conversation has come back
+    used_at: int = 0  # by the store's count of requests
+    slot: int = -1
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens) - sum(self.gaps.values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(map(size_of, self.checkpoints.values()))
+
+    def copy(self) -> "Prefix":
+        return replace(
+            self,
+            tokens=self.tokens[:],
+            gaps=dict(self.gaps),
+            checkpoints=dict(self.checkpoints),
+            branches=dict(self.branches),
+        )
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:]
+        self.gaps = {end: gap for end, gap in self.gaps.items() if end <= length}
+        self.checkpoints = {end: state for end, state in self.checkpoints.items() if end <= length}
+
+    def last_checkpoint(self, length: int) -> int:
+        return max((end for end in self.checkpoints if end <= length), default=0)
+
+    def is_continued_by(self, shared: int) -> bool:
+        """Whether a prompt that shares this much takes its place. One that leaves earlier is another conversation."""
+        return shared > 0 and shared >= min(self.settled, len(self.tokens) - NOT_WORTH_KEEPING)
+
+    def worth(self, tokens: float) -> float:
+        """Of something that saves it reading `tokens` again: the log of that, times the chance that it comes back."""
+        return math.log2(max(tokens, 1) * (1 + min(self.turns, _MOST_COUNTED_TURNS))) + self.used_at / _HALF_LIFE

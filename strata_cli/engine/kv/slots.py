@@ -1,0 +1,71 @@
+"""The KV cache's slots. Every change to one goes to the model's memory and to the count of cells together."""
+
+from strata_cli.engine.kv.cells import Cells
+from strata_cli.engine.kv.memory import Memory
+from strata_cli.engine.kv.prefix import Prefix, Tokens, common_prefix
+from strata_cli.engine.kv.ram import Snapshot
+
+
+class Slots:
+    def __init__(self, memory: Memory, count: int) -> None:
+        self.memory, self.cells = memory, Cells(count)
+        self.free = list(range(count))[::-1]
+        self.busy: list[Prefix] = []
+        self.idle: list[Prefix] = []  # the most recently used last
+
+    def resumable(self, prefix: Prefix, length: int) -> int:
+        """The most of its first `length` tokens that it can go on from."""
+        return length if self.memory.rewinds or length == len(prefix.tokens) else prefix.last_checkpoint(length)
+
+    def matches(self, tokens: Tokens) -> list[tuple[int, Prefix]]:
+        """How many tokens each slot shares with these."""
+        return [(common_prefix(prefix.tokens, tokens), prefix) for prefix in (*reversed(self.idle), *self.busy)]
+
+    def own_cells(self, prefix: Prefix) -> int:
+        others = (other.slot for other in (*self.busy, *self.idle) if other is not prefix)
+        return len(prefix.tokens) - self.cells.shared(prefix.slot, others)
+
+    def open(self) -> Prefix:
+        return Prefix(slot=self.free.pop())
+
+    def vacate(self, prefix: Prefix) -> None:
+        self.roll_back(prefix, 0)
+        self.free.append(prefix.slot)
+
+    def extend(self, prefix: Prefix, tokens: list[int]) -> None:
+        prefix.tokens.extend(tokens)
+        self.cells.resize(prefix.slot, len(prefix.tokens))
+
+    def roll_back(self, prefix: Prefix, length: int) -> None:
+        """Drops the tokens from `length` on; or all of them, if a recurrent state can't go back."""
+        prefix.cut(length)
+        self.cells.resize(prefix.slot, length)
+        if not self.memory.truncate(prefix.slot, prefix.position) and length:
+            self.roll_back(prefix, 0)
+
+    def rewind(self, prefix: Prefix, length: int) -> None:
+        """To a length that is resumable."""
+        checkpoint = prefix.checkpoints.get(length) if length < len(prefix.tokens) else None
+        restored = checkpoint is None or self.memory.restore(prefix.slot, checkpoint, partial=True)
+        self.roll_back(prefix, length if restored else 0)
+
+    def fork(self, source: Prefix, length: int) -> Prefix:
+        """Into a free slot, which then shares the source's cells."""
+        prefix = source.copy()
+        prefix.slot = self.free.pop()
+        self.memory.share(source.slot, prefix.slot)
+        self.cells.share(source.slot, prefix.slot)
+        if not self.memory.rewinds and length == len(prefix.tokens):
+            # A recurrent state that is shared can't roll a draft back, and a shared window's cells are never reused.
+            own = self.memory.save(source.slot, partial=True)
+            length *= self.memory.restore(prefix.slot, own, partial=True)
+        self.rewind(prefix, length)
+        return prefix
+
+    def restore(self, snapshot: Snapshot, length: int) -> Prefix:
+        """Into a free slot. There must be cells for the whole snapshot. The result is empty if the model refuses it."""
+        prefix = snapshot.prefix.copy()
+        prefix.slot = self.free.pop()
+        self.cells.resize(prefix.slot, len(prefix.tokens))
+        self.rewind(prefix, length if self.memory.restore(prefix.slot, snapshot.state) else 0)
+        return prefix
