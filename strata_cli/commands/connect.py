@@ -1,9 +1,13 @@
+import json
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from strata_cli.commands.flags import PortOption
+
+if TYPE_CHECKING:
+    from strata_cli.server.registry import RunningServer
 
 
 class Client(StrEnum):
@@ -16,15 +20,32 @@ class Client(StrEnum):
 def connect(client: Annotated[Client, typer.Argument(case_sensitive=False)], port: PortOption = None) -> None:
     """Print the settings that point a client at the running server."""
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.server.client_settings import AGENT_CONTEXT, CLIENTS
+    from strata_cli.server.agents import AGENTS, WANTED_CONTEXT
     from strata_cli.server.registry import the_server
 
     server, reporter = the_server(port), TerminalReporter()
-    instruction, write = CLIENTS[client]
+    instruction, settings = _settings(client, server)
     reporter.note(instruction)
-    print(write(server))
-    if client is not Client.LM_EVAL and server.context < AGENT_CONTEXT:
-        reporter.notice(
-            f"The context is {server.context:,} tokens, and an agent's own instructions can take 20,000. "
-            f"Serve with --max-context {AGENT_CONTEXT} or more."
-        )
+    print(settings)
+    if client in AGENTS and (shortfall := AGENTS[client].shortfall(server)):
+        reporter.notice(f"{shortfall}\nServe with --max-context {WANTED_CONTEXT}.")
+
+
+def _settings(client: Client, server: "RunningServer") -> tuple[str, str]:
+    """Where the settings go, and the settings."""
+    from strata_cli.base.folders import data_folder
+    from strata_cli.server import client_settings
+
+    match client:
+        case Client.CLAUDE_CODE:
+            text = json.dumps(client_settings.claude_code_settings(server), indent=2)
+            return "Save this as strata.json, and run `claude --settings strata.json`:", text
+        case Client.CODEX:
+            settings = client_settings.codex_settings(server, data_folder() / "codex" / f"{server.model}.json")
+            settings |= {f"model_providers.strata.http_headers.{name}": text for name, text in server.headers.items()}
+            return "Put this at the top of ~/.codex/config.toml:", "\n".join(client_settings.toml_lines(settings))
+        case Client.OPENCODE:
+            text = json.dumps(client_settings.opencode_settings(server), indent=2)
+            return "Save this as opencode.json in your project:", text
+        case Client.LM_EVAL:
+            return "Run this, with the names of your tasks at the end:", client_settings.lm_eval_command(server)

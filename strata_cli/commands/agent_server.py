@@ -1,0 +1,54 @@
+"""Gets a server with the context that a coding agent needs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.settings import resolve
+from strata_cli.chat.chat_model import find_model
+from strata_cli.commands.terminal import TerminalReporter
+from strata_cli.planning.spec import ModelSpec
+from strata_cli.server.agents import WANTED_CONTEXT
+from strata_cli.server.background import start_in_background
+from strata_cli.server.registry import RunningServer, running_servers
+
+
+def server_for_agent(
+    model: str | None, engine: EngineOptions, options: ServerOptions, reporter: TerminalReporter
+) -> tuple[RunningServer, str]:
+    """Also returns why the context is no larger."""
+    running = _reusable(model, options)
+    spec = find_model(model or (running.model if running else None), engine, reporter)
+    if running and replace(engine, max_context=None) != replace(resolve(EngineOptions, {}), max_context=None):
+        reporter.notice(f"The server at {running.url} keeps its own flags. To use yours, run `strata stop` first.")
+    load = partial(_reload, running, spec) if running else partial(_start, options, spec)
+    with reporter.task(f"Loading {spec.name}"):
+        return _with_most_context(spec, load)
+
+
+def _reusable(model: str | None, options: ServerOptions) -> RunningServer | None:
+    """The server on the port that was asked for; or if none was, any, and above all one that has the model."""
+    servers = [server for server in running_servers() if options.port in (ServerOptions.port, server.port)]
+    return min(servers, key=lambda server: (server.model != model, server.port != options.port), default=None)
+
+
+def _start(options: ServerOptions, spec: ModelSpec, context: int | None) -> RunningServer:
+    return start_in_background(spec.folder, replace(spec.options, max_context=context), options)
+
+
+def _reload(server: RunningServer, spec: ModelSpec, context: int | None) -> RunningServer:
+    from strata_cli.server.client import load_model
+
+    return load_model(server, spec.name, context)
+
+
+def _with_most_context(spec: ModelSpec, load: Callable[[int | None], RunningServer]) -> tuple[RunningServer, str]:
+    if spec.options.max_context:
+        return load(spec.options.max_context), "Raise --max-context, or leave it out."
+    longest = int(spec.shape.trained_context * (spec.options.rope_scale or 1))
+    try:
+        return load(min(WANTED_CONTEXT, longest)), "The model can take no more. Choose one with a longer context."
+    except StrataError as error:
+        return load(None), f"A context of {min(WANTED_CONTEXT, longest):,} could not be had: {error}"

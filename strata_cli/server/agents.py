@@ -1,0 +1,110 @@
+"""The coding agents, and how each is run against a server without a change to the user's own settings."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.files import write_atomically
+from strata_cli.server.client_settings import (
+    api_key,
+    claude_code_settings,
+    codex_settings,
+    opencode_settings,
+    toml_lines,
+)
+from strata_cli.server.registry import RunningServer
+
+WANTED_CONTEXT = 65_536
+_CODEX_KEY_VARIABLE = "STRATA_CODEX_KEY"
+
+Invocation = tuple[list[str], dict[str, str]]  # arguments, and variables to add
+
+
+def _claude_code(server: RunningServer, folder: Path, arguments: Sequence[str]) -> Invocation:
+    # The file outranks the user's own settings, which outrank the variables. Those hold if ARGS name another file.
+    settings, path = claude_code_settings(server), folder / "settings.json"
+    write_atomically(path, json.dumps(settings))
+    return ["--settings", str(path), *arguments], settings["env"]
+
+
+def _codex(server: RunningServer, folder: Path, arguments: Sequence[str]) -> Invocation:
+    settings = codex_settings(server, folder / "models.json") | {
+        "model_providers.strata.env_key": _CODEX_KEY_VARIABLE,  # other users could read a key on the command line
+        "features.daemon_auto_start": False,  # its shared daemon can't take these settings, and it would say so
+    }
+    flags = [word for line in toml_lines(settings) for word in ("-c", line)]
+    return [*flags, *arguments], {_CODEX_KEY_VARIABLE: api_key(server)}
+
+
+def _opencode(server: RunningServer, _: Path, arguments: Sequence[str]) -> Invocation:
+    variables = {
+        "OPENCODE_CONFIG_CONTENT": json.dumps(opencode_settings(server)),
+        "OPENCODE_DISABLE_AUTOUPDATE": "1",
+        "OPENCODE_DISABLE_MODELS_FETCH": "1",
+    }
+    return list(arguments), variables
+
+
+@dataclass(frozen=True)
+class Agent:
+    title: str
+    program: str
+    package: str  # on npm
+    least_context: int
+    invocation: Callable[[RunningServer, Path, Sequence[str]], Invocation]
+
+    def find(self) -> str:
+        if path := shutil.which(self.program):
+            return path
+        raise StrataError(
+            f"{self.title} is not installed: there is no `{self.program}` on the PATH.\n"
+            f"Install it with `npm install -g {self.package}`."
+        )
+
+    def shortfall(self, server: RunningServer) -> str:
+        """What to say if the server's context is too small, and otherwise nothing."""
+        if server.context >= self.least_context:
+            return ""
+        return (
+            f"{self.title} needs a context of {self.least_context:,} tokens, and {server.model} has "
+            f"{server.context:,}. With less, it compacts its history over and over, or can't start."
+        )
+
+    def run(self, server: RunningServer, arguments: Sequence[str]) -> int:
+        """Returns the agent's exit status, as a shell would give it."""
+        with tempfile.TemporaryDirectory(prefix="strata-launch-") as folder:
+            words, variables = self.invocation(server, Path(folder), arguments)
+            return _run_in_foreground([self.find(), *words], {**os.environ, **_without_proxy(server), **variables})
+
+
+def _without_proxy(server: RunningServer) -> dict[str, str]:
+    hosts = filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), urlsplit(server.url).hostname))
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
+
+
+def _run_in_foreground(command: list[str], environment: dict[str, str]) -> int:
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl+C reaches the agent too, which decides what it means
+    try:
+        with subprocess.Popen(command, env=environment) as process:
+            try:
+                status = process.wait()
+            finally:
+                process.terminate()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    return 128 - status if status < 0 else status
+
+
+AGENTS = {
+    "claude-code": Agent("Claude Code", "claude", "@anthropic-ai/claude-code", 65_536, _claude_code),
+    "codex": Agent("Codex", "codex", "@openai/codex", 32_768, _codex),
+    "opencode": Agent("OpenCode", "opencode", "opencode-ai", 32_768, _opencode),
+}
