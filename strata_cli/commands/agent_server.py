@@ -8,6 +8,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.settings import resolve
 from strata_cli.chat.chat_model import find_model
+from strata_cli.commands.serve import warn_if_exposed
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.planning.spec import ModelSpec
 from strata_cli.server.agents import WANTED_CONTEXT
@@ -23,7 +24,9 @@ def server_for_agent(
     spec = find_model(model or (running.model if running else None), engine, reporter)
     if running and replace(engine, max_context=None) != replace(resolve(EngineOptions, {}), max_context=None):
         reporter.notice(f"The server at {running.url} keeps its own flags. To use yours, run `strata stop` first.")
-    load = partial(_reload, running, spec) if running else partial(_start, options, spec)
+    if not running:
+        warn_if_exposed(options, reporter)
+    load = partial(_reload, running, spec) if running else partial(_start, spec, engine, options)
     with reporter.task(f"Loading {spec.name}"):
         return _with_most_context(spec, load)
 
@@ -34,8 +37,8 @@ def _reusable(model: str | None, options: ServerOptions) -> RunningServer | None
     return min(servers, key=lambda server: (server.model != model, server.port != options.port), default=None)
 
 
-def _start(options: ServerOptions, spec: ModelSpec, context: int | None) -> RunningServer:
-    return start_in_background(spec.folder, replace(spec.options, max_context=context), options)
+def _start(spec: ModelSpec, engine: EngineOptions, options: ServerOptions, context: int | None) -> RunningServer:
+    return start_in_background(spec.folder, replace(engine, max_context=context), options)
 
 
 def _reload(server: RunningServer, spec: ModelSpec, context: int | None) -> RunningServer:

@@ -39,12 +39,12 @@ def pack(
     made = (
         found
         if isinstance(found, Pack)
-        else packer.build(found, name, agreed=bool(quant) or _names_a_quantization(source))
+        else packer.build(found, name, agreed=bool(quant) or names_a_quantization(source))
     )
     print(made.name)
     reporter.note(f"Packed in {made.folder}. Run it with `strata chat {made.name}`.")
     return None
 
 
-def _names_a_quantization(source: str) -> bool:
+def names_a_quantization(source: str) -> bool:
     return ":" in source.rpartition("/")[2] or source.lower().partition("?")[0].endswith(".gguf")

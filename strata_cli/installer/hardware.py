@@ -1,15 +1,27 @@
 """Which of llama.cpp's GPU backends this machine can build, and whether it can compile at all."""
 
+import json
 import os
 import platform
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
 _LIST_WINDOWS_CARDS = ("powershell", "-NoProfile", "-Command", "(Get-CimInstance Win32_VideoController).Name")
+_VULKAN_PARTS = {
+    "the shader compiler, glslc": "[bB]in/glslc*",
+    "Vulkan's headers": "[iI]nclude/vulkan/vulkan.h",
+    "the SPIR-V headers": "[iI]nclude/spirv*/**/spirv.hpp",
+}
+_VULKAN_ADVICE = "the Vulkan SDK (on Debian: libvulkan-dev, glslc and spirv-headers)"
+_VISUAL_CPP_ADVICE = (
+    '  winget install Microsoft.VisualStudio.2022.BuildTools --override "--passive --includeRecommended '
+    '--add Microsoft.VisualStudio.Workload.VCTools"'
+)
 
 
 def _output_of(command: Sequence[str]) -> str:
@@ -74,6 +86,14 @@ def _cuda_compiler(system: System) -> str | None:
     return system.which("nvcc") or next(installed, None)
 
 
+def _missing_for_vulkan(system: System) -> list[str]:
+    glslc, sdk = system.which("glslc"), system.environment.get("VULKAN_SDK")
+    prefixes = [system.root / "usr", system.root / "usr/local"]
+    prefixes += [Path(sdk)] if sdk else []
+    prefixes += [Path(glslc).parent.parent] if glslc else []
+    return [part for part, pattern in _VULKAN_PARTS.items() if not any(any(p.glob(pattern)) for p in prefixes)]
+
+
 def choose_accelerator(system: System) -> Accelerator:
     """STRATA_GPU=cuda, vulkan or none overrides the choice."""
     wish = system.environment.get("STRATA_GPU", "").strip().lower()
@@ -82,43 +102,55 @@ def choose_accelerator(system: System) -> Accelerator:
     if system.name == "Darwin":
         return Accelerator("Metal", ("-DGGML_METAL=ON",))  # llama-cpp-python always builds it there
     cards = set() if wish == "none" else _cards(system)
-    nvcc, has_vulkan = _cuda_compiler(system), bool(system.environment.get("VULKAN_SDK") or system.which("glslc"))
+    nvcc, missing = _cuda_compiler(system), " or ".join(_missing_for_vulkan(system))
     if wish == "cuda" or (nvcc and "NVIDIA" in cards and wish != "vulkan"):
         if not nvcc:
             raise SetupError("STRATA_GPU is cuda, and nvcc can't be found. Install the CUDA Toolkit.")
         return Accelerator("CUDA", ("-DGGML_CUDA=ON",), nvcc)
-    if wish == "vulkan" or (cards and has_vulkan):
-        return Accelerator("Vulkan", ("-DGGML_VULKAN=ON",))
+    if wish == "vulkan" or (cards and not missing):  # CMake may know of more places
+        doubt = f"Can't find {missing}. If the build fails, install {_VULKAN_ADVICE}." if missing else ""
+        return Accelerator("Vulkan", ("-DGGML_VULKAN=ON",), notice=doubt)
     if not cards:
         return Accelerator("CPU")
-    toolkit = (
-        "NVIDIA's driver and CUDA Toolkit"
-        if "NVIDIA" in cards
-        else "the Vulkan SDK (on Debian: libvulkan-dev and glslc)"
-    )
-    found = f"Found a graphics card ({', '.join(sorted(cards))}) but no toolkit for it, so only the CPU will be used."
+    lack, toolkit = ("nvcc", "NVIDIA's driver and CUDA Toolkit") if "NVIDIA" in cards else (missing, _VULKAN_ADVICE)
+    found = f"Found a graphics card ({', '.join(sorted(cards))}) but not {lack}, so only the CPU will be used."
     return Accelerator("CPU", notice=f"{found} To use the card, install {toolkit}, and run the set-up again.")
 
 
-def _windows_compiler(system: System) -> Compiler:
-    installer = Path(system.environment.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio", "Installer")
+def _visual_cpp_variables(system: System) -> dict[str, str]:
+    """Those of Visual Studio's 64-bit command prompt, or none if it is not installed."""
+    vswhere = Path(system.environment.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio/Installer/vswhere.exe")
     query = ["-latest", "-products", "*", "-requires", "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"]
-    if system.which("cl") or system.output_of(
-        [str(installer / "vswhere.exe"), *query, "-property", "installationPath"]
-    ):
-        return Compiler("Visual C++", {})
+    if not (studio := system.output_of([str(vswhere), *query, "-property", "installationPath"])):
+        return {}
+    prompt = ["cmd", "/d", "/c", "call", rf"{studio}\VC\Auxiliary\Build\vcvars64.bat", ">nul"]
+    dump = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]  # `set` mangles non-ASCII
+    return dict(json.loads(system.output_of([*prompt, "&&", *dump]) or "{}"))
+
+
+def _windows_compiler(system: System, gpu: Accelerator | None) -> Compiler:
+    # Ninja, because Visual Studio's own generator finds CUDA only if the toolkit has added its toolset to it, which it
+    # doesn't to the build tools alone, and because MSBuild's logs are nested past the limit on a path's length.
+    def using(c: str, cpp: str) -> dict[str, str]:
+        return {"CMAKE_GENERATOR": "Ninja", "CC": c, "CXX": cpp, **system.environment}
+
+    if (variables := _visual_cpp_variables(system)) or system.which("cl"):
+        return Compiler("Visual C++", using("cl", "cl") | variables)
+    if gpu and gpu.cuda_compiler:
+        raise SetupError(
+            "CUDA on Windows needs Visual C++. Install Visual Studio's build tools, then run this again:\n"
+            f"{_VISUAL_CPP_ADVICE}\nOr set STRATA_GPU=none to do without the card."
+        )
     if system.which("g++"):
-        return Compiler("MinGW", {"CMAKE_GENERATOR": "Ninja", "CC": "gcc", "CXX": "g++"})
+        return Compiler("MinGW", using("gcc", "g++"))
     raise SetupError(
-        "Strata needs a C++ compiler. Install Visual Studio's build tools, then run this again:\n"
-        '  winget install Microsoft.VisualStudio.2022.BuildTools --override "--passive --includeRecommended '
-        '--add Microsoft.VisualStudio.Workload.VCTools"'
+        f"Strata needs a C++ compiler. Install Visual Studio's build tools, then run this again:\n{_VISUAL_CPP_ADVICE}"
     )
 
 
-def find_compiler(system: System) -> Compiler:
+def find_compiler(system: System, gpu: Accelerator | None = None) -> Compiler:
     if system.name == "Windows":
-        return _windows_compiler(system)
+        return _windows_compiler(system, gpu)
     for name in filter(None, (system.environment.get("CXX"), "c++", "g++", "clang++")):
         if system.output_of([*name.split(), "--version"]):  # macOS has a stand-in that only offers to install one
             return Compiler(name, {})

@@ -11,6 +11,16 @@ from pathlib import Path
 from strata_cli.installer.hardware import Accelerator, Compiler, System
 
 _GIB_PER_BUILD_JOB = 2
+_HERE = Path(__file__).parent
+_INSTALL = ("install", "--disable-pip-version-check")
+# An isolated build would fetch its tools again, and start from nothing since they are at a new path.
+_BUILD = ("--verbose", "--no-deps", "--no-build-isolation")
+_LLAMA_ARGUMENTS = (
+    "-DGGML_RPC=ON",
+    "-DMTMD_VIDEO=OFF",
+    "-DLLAMA_ALL_WARNINGS=OFF",
+    "-DGGML_CCACHE=OFF",  # pip builds in a new folder each time, so nothing would be found in it
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Step:
     command: Sequence[str]
     depends_on: object
     environment: Mapping[str, str] = field(default_factory=dict)
+    after: Sequence[str] = ()  # steps that must be over before it starts. Others run beside it.
+    optional: bool = False  # a head start on later work: never waited for, and free to fail
 
     @property
     def fingerprint(self) -> str:
@@ -47,52 +59,76 @@ def _kernel_sources(root: Path) -> str:
     return digest.hexdigest()
 
 
+def _llama_step(python: str, requirement: str, gpu: Accelerator, building: Mapping[str, str]) -> Step:
+    # A user's own arguments come last, and so win.
+    arguments = " ".join([*_LLAMA_ARGUMENTS, *gpu.cmake_arguments, building.get("CMAKE_ARGS", "")]).strip()
+    trimming = f"cmake.define.CMAKE_PROJECT_llama_cpp_INCLUDE={(_HERE / 'llama_cpp.cmake').as_posix()}"
+    # pip would reuse a wheel from its cache, or the installed one, whatever it was built for.
+    afresh = ["--force-reinstall", "--no-cache-dir", "--no-binary", "llama-cpp-python"]
+    pip = [python, "-P", str(_HERE / "lean_pip.py"), *_INSTALL, *_BUILD]
+    return Step(
+        "llama.cpp",
+        f"Building llama.cpp for {gpu.name} (only once, but it takes a few minutes)",
+        [*pip, *afresh, "--config-settings", trimming, requirement],
+        arguments,
+        {**building, "CMAKE_ARGS": arguments},
+        after=["tools"],
+    )
+
+
+def _kernels_step(python: str, root: Path, settings: str, gpu: Accelerator, building: Mapping[str, str]) -> Step:
+    # The build folder is kept, so that a change compiles only what it touches.
+    folder = root / ".venv" / "setup" / f"kernels-{gpu.name.lower()}"
+    kept = "build-dir=" + folder.as_posix().replace("{", "{{").replace("}", "}}")
+    return Step(
+        "kernels",
+        "Building Strata's kernels",
+        [python, "-m", "pip", *_INSTALL, *_BUILD, "--config-settings", kept, "--editable", str(root)],
+        [settings, _kernel_sources(root)],
+        {**building, "CMAKE_ARGS": f"-DSTRATA_CUDA={'ON' if gpu.cuda_compiler else 'OFF'}"},
+        after=["tools", "libraries"],
+    )
+
+
 def plan_steps(
     root: Path, system: System, compiler: Compiler | None, gpu: Accelerator, extras: Sequence[str]
 ) -> list[Step]:
-    settings = (root / "pyproject.toml").read_text(encoding="utf-8")
-    project = tomllib.loads(settings)["project"]
-    llama = next(requirement for requirement in project["dependencies"] if requirement.startswith("llama-cpp-python"))
-    pip = [str(environment_python(root, system)), "-m", "pip", "install", "--disable-pip-version-check"]
+    text = (root / "pyproject.toml").read_text(encoding="utf-8")
+    settings, python = tomllib.loads(text), str(environment_python(root, system))
+    libraries = list(settings["project"]["dependencies"])
+    llama = libraries.pop(next(n for n, name in enumerate(libraries) if name.startswith("llama-cpp-python")))
     building = {
         "CMAKE_BUILD_PARALLEL_LEVEL": str(_build_jobs()),
-        **(compiler.environment if compiler else {}),
         **system.environment,
+        **(compiler.environment if compiler else {}),
+        **({"CUDACXX": gpu.cuda_compiler} if gpu.cuda_compiler else {}),
     }
-    building |= {"CUDACXX": gpu.cuda_compiler} if gpu.cuda_compiler else {}
-    # A user's own arguments come last, and so win.
-    arguments = " ".join(
-        ["-DGGML_RPC=ON", "-DLLAMA_OPENSSL=OFF", *gpu.cmake_arguments, building.get("CMAKE_ARGS", "")]
-    ).strip()
+
+    def installing(name: str, what: str, requirements: Sequence[str], *after: str) -> Step:
+        return Step(name, f"Installing {what}", [python, "-m", "pip", *_INSTALL, *requirements], None, building, after)
+
+    tools = [*settings["build-system"]["requires"], "cmake>=3.24", "ninja"]
     return [
-        Step(
-            "llama.cpp",
-            f"Building llama.cpp for {gpu.name} (only once, but it takes a good few minutes)",
-            # pip would reuse a wheel from its cache, or the installed one, whatever it was built for.
-            [
-                *pip,
-                "--verbose",
-                "--no-deps",
-                "--force-reinstall",
-                "--no-cache-dir",
-                "--no-binary",
-                "llama-cpp-python",
-                llama,
-            ],
-            arguments,
-            {**building, "CMAKE_ARGS": arguments},
-        ),
-        Step(
-            "strata",
-            "Building Strata's kernels and installing its libraries",
-            [*pip, "--verbose", "--editable", str(root)],
-            [settings, _kernel_sources(root), gpu.name],
-            {**building, "CMAKE_ARGS": f"-DSTRATA_CUDA={'ON' if gpu.cuda_compiler else 'OFF'}"},
-        ),
+        installing("tools", "the build tools", tools),
+        _llama_step(python, llama, gpu, building),
+        installing("libraries", "the libraries", libraries, "tools"),
+        _kernels_step(python, root, text, gpu, building),
+        installing("bindings", "what llama.cpp's bindings need", [llama], "llama.cpp", "kernels"),
         *(
-            Step(
-                extra, f"Installing the {extra} tools", [*pip, *project["optional-dependencies"][extra]], None, building
-            )
+            installing(extra, f"the {extra} tools", settings["project"]["optional-dependencies"][extra], "bindings")
             for extra in extras
         ),
     ]
+
+
+def model_step(root: Path, system: System, arguments: Sequence[str]) -> Step:
+    """Fetches the model that `strata ARGUMENTS` is going to ask for."""
+    return Step(
+        "model",
+        "",  # there may be none, so it speaks for itself
+        [str(environment_python(root, system)), "-P", "-m", "strata_cli.commands.prefetch", *arguments],
+        None,
+        {**system.environment, "PYTHONPATH": str(root)},
+        after=["libraries"],
+        optional=True,
+    )

@@ -41,6 +41,9 @@ class Source(ABC):
     def download_size(self) -> int:
         return 0
 
+    def download(self, reporter: Reporter) -> None:  # noqa: B027 (a local source has nothing to fetch)
+        """The first part of `build`, which can be done ahead of it."""
+
     @abstractmethod
     def headers(self) -> Sequence[Header]:
         """Read without fetching any weights. For a model that has yet to be converted, an estimate."""
@@ -97,6 +100,9 @@ class HubGguf(Source):
     def download_size(self) -> int:
         return self._download().bytes_left()
 
+    def download(self, reporter: Reporter) -> None:
+        self._download().run(reporter)
+
     def headers(self) -> Sequence[Header]:
         return [self._repository.read_header(shard) for shard in self._variant.shards]
 
@@ -115,7 +121,7 @@ class HubGguf(Source):
         return own
 
     def build(self, workshop: Workshop) -> tuple[Path, Manifest]:
-        self._download().run(workshop.reporter)
+        self.download(workshop.reporter)
         self._folder.mkdir(parents=True, exist_ok=True)
         roles: dict[RemoteFile | None, Role] = {self._variant.projector: "projector", self._variant.draft: "draft"}
         files = tuple(
@@ -204,8 +210,11 @@ class HubSafetensors(_Convertible):
     def download_size(self) -> int:
         return Download(self._repository, self._missing, self._folder).bytes_left()
 
+    def download(self, reporter: Reporter) -> None:
+        Download(self._repository, self._missing, self._folder).run(reporter, self._working_space)
+
     def build(self, workshop: Workshop) -> tuple[Path, Manifest]:
-        Download(self._repository, self._missing, self._folder).run(workshop.reporter, self._working_space)
+        self.download(workshop.reporter)
         self._folder.mkdir(parents=True, exist_ok=True)
         for name, path in self._cached.items():
             (self._folder / name).unlink(missing_ok=True)

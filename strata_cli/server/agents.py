@@ -91,15 +91,11 @@ def _without_proxy(server: RunningServer) -> dict[str, str]:
 
 
 def _run_in_foreground(command: list[str], environment: dict[str, str]) -> int:
-    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl+C reaches the agent too, which decides what it means
-    try:
-        with subprocess.Popen(command, env=environment) as process:
-            try:
-                status = process.wait()
-            finally:
-                process.terminate()
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with subprocess.Popen(command, env=environment) as process:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches the agent too, which decides what it means
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+            signal.signal(number, lambda received, _: process.send_signal(received))
+        status = process.wait()
     return 128 - status if status < 0 else status
 
 
