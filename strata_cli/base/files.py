@@ -44,9 +44,17 @@ def read_text(path: Path, limit: int) -> str:
     return decode_text(data, str(path)).replace("\r\n", "\n")
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(parent for parent in (folder, *folder.parents) if parent.exists())
+
+
+def free_space(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
 def require_space(folder: Path, needed: int, what: str) -> None:
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
-    free = shutil.disk_usage(existing).free
+    existing, free = _nearest_existing(folder), free_space(folder)
     if needed > free:
         raise StrataError(
             f"Not enough disk for {what}: it needs {format_size(needed)} and {existing} has {format_size(free)} free.\n"

@@ -9,7 +9,7 @@ def pack(
         typer.Argument(
             metavar="[SOURCE]",
             show_default=False,
-            help="A .gguf file, a folder, org/repo[:QUANT] or a Hub URL. With none, suggests models for this machine.",
+            help="A short name, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. With none, suggests models.",
         ),
     ] = None,
     quant: Annotated[str | None, typer.Option(metavar="Q", help="The quantization to fetch or to convert to.")] = None,
@@ -17,16 +17,19 @@ def pack(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")] = False,
 ) -> None:
     """Get a model ready to run: download it, convert it, or take note of a file."""
+    from strata_cli.base.options import EngineOptions
+    from strata_cli.base.settings import resolve
     from strata_cli.commands import pack_report
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.llama.isolated import quantize
+    from strata_cli.llama.sizing import best_size
     from strata_cli.packs.manifest import Pack
     from strata_cli.packs.packer import ChoiceNeededError, Packer
     from strata_cli.packs.store import check_name
 
     reporter = TerminalReporter()
     name = None if name is None else check_name(name)
-    packer = Packer(quantize, reporter)
+    packer = Packer(quantize, reporter, lambda sizes: best_size(resolve(EngineOptions, {}), sizes))
     if source is None:
         return pack_report.recommend(packer, reporter)
     try:

@@ -26,10 +26,12 @@ def _survey(reporter: TerminalReporter) -> Survey:
 
 def _show(offers: Sequence[Offer]) -> None:
     table = Table(box=None, pad_edge=False)
-    for heading in ("Model", "Download", "Where it would live"):
+    named = ["Name"] if any(offer.short_name for offer in offers) else []
+    for heading in (*named, "Model", "Download", "Where it would live (an estimate)"):
         table.add_column(heading, overflow="fold")
     for offer in offers:
-        table.add_row(printable(offer.reference), offer.download, printable(offer.placement))
+        name = [offer.short_name] if named else []
+        table.add_row(*name, printable(offer.reference), offer.download, printable(offer.placement))
     console = plain_console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)

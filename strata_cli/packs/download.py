@@ -97,7 +97,8 @@ class _Transfer:
 
     def _fetch_missing(self, update: Update) -> None:
         def fetch(start: int) -> None:
-            with_retries(f"download {self._file.name}", partial(self._fetch, start, update), sleep=self._pause)
+            attempt = partial(self._fetch, start, update)
+            with_retries(f"download {self._file.name}", attempt, self._repository.reporter, sleep=self._pause)
 
         self._part.touch()
         self._journal.write_text("".join(f"{start}\n" for start in sorted(self._done)))

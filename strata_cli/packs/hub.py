@@ -4,16 +4,18 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.progress import Reporter
 from strata_cli.packs.header import (
     MAX_HEADER_BYTES,
     Header,
@@ -21,11 +23,14 @@ from strata_cli.packs.header import (
     MalformedHeaderError,
     parse_header,
 )
+from strata_cli.packs.shards import is_draft_head_name
 
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16)
-_LONGEST_RETRY_AFTER = 120
+_LONGEST_WAIT = 310  # the Hub counts requests in windows of five minutes
+_SHORTEST_WAIT_TOLD = 5
+_EXPIRED = (400, 401, 403, 404, 410)  # how stores refuse a signed address that is too old
 _TIMEOUT = httpx2.Timeout(60, connect=10)
 _SAFE_NAME = re.compile(r"\w[\w.+=,@() -]{0,200}")
 
@@ -46,7 +51,17 @@ class RemoteFile:
 
     @property
     def name(self) -> str:
-        return self.path.rsplit("/", 1)[-1]
+        """In a pack, which has no folders. A head in MTP/ may have the same name as its model."""
+        name = self.path.rsplit("/", 1)[-1]
+        return f"mtp-{name}" if is_draft_head_name(self.path) and not is_draft_head_name(name) else name
+
+
+@dataclass(frozen=True)
+class Offline:
+    """Stands for a listing that is of the Hub's local cache, which may hold any part of a repository."""
+
+    reason: str
+    absent: tuple[str, ...] | None  # files that the cache lacks, if it has kept the whole listing
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,10 @@ class Repository:
     name: str
     revision: str
     files: tuple[RemoteFile, ...]
+    reporter: Reporter = field(default_factory=Reporter, compare=False)
+    offline: Offline | None = None
+    # Where the Hub has sent each file's requests. Asking it again for every range would use up its quota.
+    _addresses: dict[str, str] = field(default_factory=dict, compare=False)
 
     def cached(self, file: RemoteFile) -> Path | None:
         """The file in the Hub's own cache, if some other tool has fetched it."""
@@ -64,17 +83,23 @@ class Repository:
     def open(self, file: RemoteFile, start: int, end: int) -> Iterator[httpx2.Response]:
         """Asks for bytes [start, end). A server that ignores ranges answers 200 with the whole file."""
         url = huggingface_hub.hf_hub_url(self.name, file.path, revision=self.revision, endpoint=_endpoint())
-        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        if token := huggingface_hub.get_token():
-            headers["Authorization"] = f"Bearer {token}"  # httpx drops it on a redirect to another origin
-        session = huggingface_hub.get_session()
-        with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT) as response:
-            if response.status_code not in (200, 206):
-                raise _status_error(self.name, response)
+        address = self._addresses.get(file.path, url)
+        with _get(address, {"Range": f"bytes={start}-{end - 1}"}) as response:
+            if address != url and response.status_code in _EXPIRED:
+                with _get(url, {}) as fresh:  # with no range, in case the signature would cover it
+                    self._accept(file, fresh)
+                raise TransientError(f"HTTP {response.status_code}")
+            self._accept(file, response)
             sent = response.headers.get("Content-Range", "")
             if response.status_code == 206 and not sent.startswith(f"bytes {start}-"):
                 raise TransientError("the server sent the wrong part of the file")
             yield response
+
+    def _accept(self, file: RemoteFile, response: httpx2.Response) -> None:
+        if response.status_code not in (200, 206):
+            raise _status_error(self.name, response)
+        if response.history:
+            self._addresses[file.path] = str(response.url)
 
     def read_start(self, file: RemoteFile, size: int) -> bytes:
         def attempt() -> bytes:
@@ -89,7 +114,7 @@ class Repository:
         if cached := self.cached(file):
             with cached.open("rb") as local:
                 return local.read(size)
-        return with_retries(f"read {file.name}", attempt)
+        return with_retries(f"read {file.name}", attempt, self.reporter)
 
     def read_header(self, file: RemoteFile) -> Header:
         """Reads a GGUF header without fetching the weights behind it."""
@@ -111,11 +136,27 @@ def _endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
 
+def _get(url: str, headers: dict[str, str]) -> AbstractContextManager[httpx2.Response]:
+    headers = {**headers, "Accept-Encoding": "identity"}
+    if url.startswith(f"{_endpoint()}/") and (token := huggingface_hub.get_token()):
+        headers["Authorization"] = f"Bearer {token}"  # httpx drops it on a redirect to another origin
+    return huggingface_hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT)
+
+
+def _seconds_to_wait(response: httpx2.Response) -> int:
+    # RateLimit comes with other answers too, where it only says when the quota is renewed.
+    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+    after = response.headers.get("Retry-After", "")
+    return min(max(limit.reset_in_seconds + 1 if limit else 0, int(after) if after.isdecimal() else 0), _LONGEST_WAIT)
+
+
 def _status_error(repository: str, response: httpx2.Response) -> Exception:
     status, code = response.status_code, response.headers.get("X-Error-Code")
-    if status in (408, 429) or status >= 500:
-        wait = response.headers.get("Retry-After", "")
-        return TransientError(f"HTTP {status}", min(int(wait), _LONGEST_RETRY_AFTER) if wait.isdecimal() else 0)
+    if status == 429:
+        reason = "HTTP 429, too many requests (an HF_TOKEN raises the limit)"
+        return TransientError(reason, _seconds_to_wait(response))
+    if status == 408 or status >= 500:
+        return TransientError(f"HTTP {status}", _seconds_to_wait(response))
     if code == "GatedRepo":
         return StrataError(
             f"{repository} is gated: its authors must grant you access.\n"
@@ -132,6 +173,7 @@ def _status_error(repository: str, response: httpx2.Response) -> Exception:
 def with_retries(
     purpose: str,
     attempt: Callable[[], Result],
+    reporter: Reporter,
     waits: tuple[float, ...] | None = None,
     sleep: Callable[[float], object] = time.sleep,
 ) -> Result:
@@ -141,9 +183,11 @@ def with_retries(
         except hub_errors.OfflineModeIsEnabled:
             raise StrataError(f"Can't {purpose}: offline mode is on.\nUnset HF_HUB_OFFLINE.") from None
         except (TransientError, httpx2.RequestError) as error:
-            reason = str(error) or type(error).__name__
-            if wait is not None:
-                sleep(max(wait, getattr(error, "wait", 0)))
+            reason, asked = str(error) or type(error).__name__, getattr(error, "wait", 0)
+        if wait is not None:
+            if asked >= _SHORTEST_WAIT_TOLD:
+                reporter.notice(f"The Hub answered {reason}. Waiting {asked} seconds to {purpose}, as it asks.")
+            sleep(max(wait, asked))
     raise StrataError(
         f"Can't {purpose} from {_endpoint()}: {reason}.\nCheck the network and try again; a download resumes."
     )
@@ -154,7 +198,7 @@ def _is_safe(path: str) -> bool:
     return all(_SAFE_NAME.fullmatch(part) for part in path.split("/"))
 
 
-def _list_remote(name: str, revision: str | None) -> Repository:
+def _list_remote(name: str, revision: str | None, reporter: Reporter) -> Repository:
     api = huggingface_hub.HfApi(endpoint=_endpoint())
     try:
         commit = api.model_info(name, revision=revision, timeout=20).sha or ""
@@ -171,24 +215,34 @@ def _list_remote(name: str, revision: str | None) -> Repository:
         raise StrataError(f"{name} is not a valid repository name. Pass it as org/repo.") from None
     except (ValueError, KeyError, TypeError):
         raise TransientError("the answer is not a listing of files") from None
-    return Repository(name, commit, files)
+    return Repository(name, commit, files, reporter)
 
 
-def _list_cached(name: str, revision: str | None) -> Repository | None:
+def _absent_from_cache(name: str, folder: Path) -> tuple[str, ...] | None:
+    try:
+        listing = huggingface_hub.get_cached_repo_tree(name, revision=folder.name)
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return None
+    return tuple(entry.path for entry in listing if not (folder / entry.path).is_file())
+
+
+def _list_cached(name: str, revision: str | None, reporter: Reporter, reason: str) -> Repository | None:
     try:
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True))
+    except hub_errors.IncompleteSnapshotError as error:  # it may still hold all of one size
+        folder = Path(error.snapshot_path)
     except (OSError, ValueError):
         return None
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = (RemoteFile(inner, path.stat().st_size, None) for inner, path in paths.items() if _is_safe(inner))
-    return Repository(name, folder.name, tuple(files))
+    return Repository(name, folder.name, tuple(files), reporter, Offline(reason, _absent_from_cache(name, folder)))
 
 
-def open_repository(name: str, revision: str | None = None) -> Repository:
-    """Lists a repository. If the Hub can't be reached, what its local cache holds will do."""
+def open_repository(name: str, revision: str | None, reporter: Reporter) -> Repository:
+    """Lists a repository, or if the Hub can't be reached, what its local cache holds of it."""
     try:
-        return with_retries(f"get {name}", lambda: _list_remote(name, revision), RETRY_SECONDS[:2])
-    except StrataError:
-        if cached := _list_cached(name, revision):
+        return with_retries(f"get {name}", lambda: _list_remote(name, revision, reporter), reporter, RETRY_SECONDS[:2])
+    except StrataError as error:
+        if cached := _list_cached(name, revision, reporter, str(error)):
             return cached
         raise

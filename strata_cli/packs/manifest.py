@@ -1,14 +1,16 @@
 """A pack: a folder whose pack.json says which files make up a model."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from strata_cli.base.errors import StrataError
+from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.files import read_text, write_atomically
+from strata_cli.packs.generation_config import check_sampling
 from strata_cli.packs.shards import ShardSet, open_shards
 
 FORMAT = 1
@@ -32,6 +34,7 @@ class Manifest(BaseModel, frozen=True):
     quant: str | None = None
     architecture: str
     files: tuple[PackFile, ...]
+    sampling: dict[str, int | float] = {}  # from the publisher's generation_config.json
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")
@@ -49,6 +52,11 @@ class Pack:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.manifest.files)
+
+    @property
+    def sampling(self) -> Mapping[str, float]:
+        """What the publisher recommends outside the GGUF, by the names of Sampling's fields."""
+        return self.manifest.sampling
 
     def locate(self, file: PackFile) -> Path:
         path = self.folder / file.path
@@ -74,7 +82,8 @@ def read_pack(folder: Path) -> Pack:
         if stored["format"] > FORMAT:
             raise StrataError(f"{path} has format {stored['format']}, from a newer Strata. Update Strata to use it.")
         manifest = Manifest.model_validate(stored)
-    except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
+        check_sampling(manifest.sampling)
+    except (ValueError, KeyError, TypeError, RecursionError, ValidationError, RequestError):
         raise damaged from None
     if not any(file.role == "model" for file in manifest.files):
         raise damaged

@@ -1,5 +1,6 @@
 """From what the user typed to a pack, making it if need be."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size
+from strata_cli.packs.catalogue import STARTER_MODEL
 from strata_cli.packs.manifest import MANIFEST_NAME, Pack, read_pack
 from strata_cli.packs.reference import HubReference, parse_reference
 from strata_cli.packs.shards import find_model_file, shard_names
@@ -16,7 +18,6 @@ from strata_cli.packs.store import Store, check_name
 if TYPE_CHECKING:
     from strata_cli.packs.sources import Quantize, Source
 
-STARTER_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
 
 
@@ -30,7 +31,11 @@ class ChoiceNeededError(StrataError):
 
 
 class Packer:
-    def __init__(self, quantize: "Quantize", reporter: Reporter) -> None:
+    def __init__(
+        self, quantize: "Quantize", reporter: Reporter, best_size: "Callable[[Sequence[Source]], Source] | None" = None
+    ) -> None:
+        """`best_size` chooses for a short name. It is passed in because planning lives a layer up."""
+        self._best_size = best_size
         self.store = Store()
         self._quantize = quantize
         self._reporter = reporter
@@ -78,21 +83,23 @@ class Packer:
 
         if file is None:
             return LocalSafetensors(path, quant)
-        return LocalGguf(file, sorted(path.glob("*.gguf")) if path.is_dir() else ())
+        return LocalGguf(file, with_companions=path.is_dir())
 
     def _find_remote(self, reference: HubReference) -> "Source":
-        from strata_cli.packs.hub import open_repository
-        from strata_cli.packs.sources import HubGguf, HubSafetensors
-        from strata_cli.packs.variants import choose_variant, list_variants
+        from strata_cli.packs.remote import find_sizes
 
-        repository, downloads = open_repository(reference.repository, reference.revision), self.store.downloads
-        variants = list_variants(repository)
-        if not variants:
-            return HubSafetensors(repository, reference.quant, downloads)
-        chosen = choose_variant(repository.name, variants, reference.quant, reference.path)
-        if chosen is None:
-            raise ChoiceNeededError(repository.name, [HubGguf(repository, variant, downloads) for variant in variants])
-        return HubGguf(repository, chosen, downloads)
+        sizes = find_sizes(reference, self.store.downloads, self._reporter)
+        if len(sizes) == 1:
+            return sizes[0]
+        if not (reference.is_short and self._best_size):
+            raise ChoiceNeededError(reference.repository, sizes)
+        with self._reporter.task("Choosing a size"):
+            best = self._best_size(sizes)
+        self._reporter.notice(
+            f"Chose {best.quant} ({format_size(best.size)}) for this machine. "
+            f"`strata pack {best.origin}` lists the other sizes."
+        )
+        return best
 
     def build(self, source: "Source", name: str | None = None, *, agreed: bool = False) -> Pack:
         """Makes the pack. Unless the user has `agreed`, a large download is asked about first."""

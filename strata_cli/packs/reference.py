@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from strata_cli.base.errors import StrataError
+from strata_cli.packs.catalogue import SHORT_NAMES
 
 _REPOSITORY = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?", re.ASCII)
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -19,6 +20,7 @@ class HubReference:
     quant: str | None = None
     revision: str | None = None
     path: str | None = None  # a file or folder in the repository
+    is_short: bool = False  # a short name, which leaves the size to Strata unless it has a quant
 
 
 def _parse_address(text: str) -> HubReference:
@@ -42,11 +44,15 @@ def parse_reference(text: str, pack_names: list[str]) -> Path | HubReference:
         return path
     if "://" in text or text.lower().startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
         return _parse_address(text)
+    name, _, quant = text.partition(":")
+    if repository := SHORT_NAMES.get(name.lower()):
+        return HubReference(repository, quant or None, is_short=True)
     match = _REPOSITORY.fullmatch(text)
     if match and not text.endswith(".gguf"):
         return HubReference(match["repository"], match["quant"])
     if text.lower().endswith(".gguf") or "/" in text or os.sep in text:
         raise StrataError(f"There is no file or folder at {path}.\nCheck the path.")
-    close = get_close_matches(text.lower(), pack_names, 1)
-    advice = f"Did you mean {close[0]}?" if close else "Pass a pack from `strata models`, a .gguf file, or org/repo."
+    close = get_close_matches(name.lower(), [*pack_names, *SHORT_NAMES], 1)
+    anything = f"Pass a pack from `strata models`, a .gguf file, org/repo, or one of {', '.join(SHORT_NAMES)}."
+    advice = f"Did you mean {close[0]}?" if close else anything
     raise StrataError(f"There is no pack, file or folder called {text!r}.\n{advice}")

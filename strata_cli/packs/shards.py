@@ -8,8 +8,11 @@ from pathlib import Path, PurePath
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.header import Header, TensorInfo, read_header
 
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_SHARD = re.compile(
+    r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf|\.safetensors)", re.IGNORECASE
+)
 _PIECE = re.compile(r"(?P<whole>.+\.gguf)\.part\d+of(?P<count>\d{1,3})", re.IGNORECASE)
+DRAFT_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")  # DSpark's files say dflash
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,19 @@ def is_projector_name(name: str) -> bool:
     return "mmproj" in PurePath(name).name.lower()
 
 
-def is_draft_head_name(name: str) -> bool:
-    return PurePath(name).name.lower().startswith(("mtp-", "mtp_", "mtp."))
+def _is_marked(path: str, kinds: str) -> bool:
+    """Whether a file's name starts with one of these words, or it is in a folder so named."""
+    return bool(re.search(rf"(^|/)({kinds})(/|[-_.][^/]*$)", path, re.IGNORECASE))
+
+
+def is_draft_head_name(path: str) -> bool:
+    """Of an MTP head. `path` is relative to the repository or folder."""
+    return _is_marked(path, "mtp")
+
+
+def is_model_name(path: str) -> bool:
+    """As against the files that come with one, among them kinds of draft head that Strata can't run."""
+    return not (is_projector_name(path) or _is_marked(path, "mtp|eagle3|dflash|dspark"))
 
 
 def _refuse_piece(path: Path) -> None:
@@ -63,7 +77,7 @@ def find_model_file(folder: Path) -> Path | None:
     """A file of the one GGUF model in a folder, or None if it has none."""
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     ggufs = [path for path in files if path.suffix.lower() == ".gguf"]
-    models = {shard_names(p.name)[0]: p for p in ggufs if not (is_projector_name(p.name) or is_draft_head_name(p.name))}
+    models = {shard_names(p.name)[0]: p for p in ggufs if is_model_name(p.name)}
     if len(models) > 1:
         raise StrataError(f"{folder} holds several models. Pass one of them:\n  " + "\n  ".join(models))
     pieces = (path for path in files if _PIECE.fullmatch(path.name))
@@ -101,6 +115,8 @@ def open_shards(path: Path) -> ShardSet:
     _check_belong_together(paths, headers)
     if headers[0].architecture == "clip":
         raise StrataError(f"{path} is a vision projector, not a model.\nPass the model, and this file as --mmproj.")
+    if headers[0].architecture in DRAFT_ARCHITECTURES:
+        raise StrataError(f"{path} is a draft head, not a model.\nPass the model that it was made for.")
     if not headers[0].architecture or not any(header.tensors for header in headers):
         raise StrataError(f"{path} is a GGUF file with no model in it.\nPass the file that has the weights.")
     return ShardSet(tuple(paths), tuple(headers))

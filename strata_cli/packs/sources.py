@@ -9,6 +9,7 @@ from pathlib import Path
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import require_space
 from strata_cli.base.progress import Reporter
+from strata_cli.packs import generation_config
 from strata_cli.packs.convert.checkpoint import Checkpoint, Json, parse_settings
 from strata_cli.packs.convert.converter import convert, is_needed, language_config
 from strata_cli.packs.convert.preview import preview_header
@@ -37,6 +38,7 @@ class Source(ABC):
     title: str
     size: int  # of the model's files once packed
     companion_size = 0  # of a projector and a draft head, which the headers don't show
+    is_begun = False  # some of it has been downloaded
 
     def download_size(self) -> int:
         return 0
@@ -58,10 +60,19 @@ def _describe(role: Role, path: Path, folder: Path, sha256: str | None = None) -
     return PackFile(role=role, path=stored, size=path.stat().st_size, sha256=sha256)
 
 
+def _sampling_in(folder: Path, reporter: Reporter) -> dict[str, float]:
+    if not (path := folder / generation_config.NAME).is_file():
+        return {}
+    with path.open("rb") as file:
+        return generation_config.parse_sampling(file.read(generation_config.MAX_BYTES), reporter)
+
+
 class LocalGguf(Source):
-    def __init__(self, path: Path, companions: Sequence[Path] = ()) -> None:
+    def __init__(self, path: Path, with_companions: bool) -> None:
         self._shards = open_shards(path)
-        self._companions = companions
+        self._folder = path.parent
+        found = [*self._folder.glob("*.gguf"), *self._folder.glob("[mM][tT][pP]/*.gguf")] if with_companions else []
+        self._companions = sorted(path for path in found if not path.name.startswith("."))
         self.origin = str(self._shards.paths[0])
         self.title = model_stem(path.name)
         self.size = sum(shard.stat().st_size for shard in self._shards.paths)
@@ -73,9 +84,14 @@ class LocalGguf(Source):
         files = [_describe("model", path, workshop.staging) for path in self._shards.paths]
         roles: dict[Role, Callable[[str], bool]] = {"projector": is_projector_name, "draft": is_draft_head_name}
         for role, fits in roles.items():
-            files += [_describe(role, path, workshop.staging) for path in self._companions if fits(path.name)][:1]
-        architecture = self._shards.header.architecture
-        return workshop.staging, Manifest(source=self.origin, architecture=architecture, files=tuple(files))
+            fitting = (path for path in self._companions if fits(path.relative_to(self._folder).as_posix()))
+            files += [_describe(role, path, workshop.staging) for path in fitting][:1]
+        return workshop.staging, Manifest(
+            source=self.origin,
+            architecture=self._shards.header.architecture,
+            files=tuple(files),
+            sampling=_sampling_in(self._folder, workshop.reporter),
+        )
 
 
 def _download_folder(downloads: Path, repository: Repository, part: str) -> Path:
@@ -86,6 +102,7 @@ class HubGguf(Source):
     def __init__(self, repository: Repository, variant: Variant, downloads: Path) -> None:
         self._repository = repository
         self._variant = variant
+        self._headers: list[Header] = []
         self._folder = _download_folder(downloads, repository, variant.quant)
         self._cached = {file: path for file in variant.files if (path := repository.cached(file))}
         self.origin = repository.name
@@ -93,6 +110,7 @@ class HubGguf(Source):
         self.title = f"{repository.name.split('/')[1].lower().removesuffix('-gguf')}-{variant.quant}"
         self.size = variant.size
         self.companion_size = variant.size - sum(shard.size for shard in variant.shards)
+        self.is_begun = self._folder.exists() or variant.shards[0] in self._cached
 
     def _download(self) -> Download:
         return Download(self._repository, [f for f in self._variant.files if f not in self._cached], self._folder)
@@ -104,7 +122,8 @@ class HubGguf(Source):
         self._download().run(reporter)
 
     def headers(self) -> Sequence[Header]:
-        return [self._repository.read_header(shard) for shard in self._variant.shards]
+        self._headers = self._headers or [self._repository.read_header(shard) for shard in self._variant.shards]
+        return self._headers
 
     def _place(self, file: RemoteFile) -> Path:
         """Where a file is used from. Shards must share a folder, so a set that is partly cached is linked in."""
@@ -120,7 +139,15 @@ class HubGguf(Source):
             shutil.copyfile(self._cached[file], own)
         return own
 
+    def _sampling(self, reporter: Reporter) -> dict[str, float]:
+        for file in self._repository.files:
+            if file.path == generation_config.NAME and file.size:
+                data = self._repository.read_start(file, generation_config.MAX_BYTES)
+                return generation_config.parse_sampling(data, reporter)
+        return {}
+
     def build(self, workshop: Workshop) -> tuple[Path, Manifest]:
+        sampling = self._sampling(workshop.reporter)
         self.download(workshop.reporter)
         self._folder.mkdir(parents=True, exist_ok=True)
         roles: dict[RemoteFile | None, Role] = {self._variant.projector: "projector", self._variant.draft: "draft"}
@@ -134,6 +161,7 @@ class HubGguf(Source):
             quant=self.quant,
             architecture=open_shards(self._folder / files[0].path).header.architecture,
             files=files,
+            sampling=sampling,
         )
 
 
@@ -161,7 +189,8 @@ class _Convertible(Source):
         staging = workshop.staging
         require_space(staging, self._working_space, f"converting {self._name}")
         model, projector, whole = staging / "model.gguf", staging / "mmproj.gguf", staging / "f16.gguf"
-        convert(folder, self._name, model if self.quant == "F16" else whole, projector, workshop.reporter)
+        sampling = _sampling_in(folder, workshop.reporter)
+        convert(folder, self._name, sampling, model if self.quant == "F16" else whole, projector, workshop.reporter)
         if self.quant != "F16":
             workshop.quantize(whole, model, QUANTS[self.quant][0], workshop.reporter)
             whole.unlink()
@@ -197,7 +226,7 @@ class HubSafetensors(_Convertible):
         weight_bytes = sum(file.size for path, file in files.items() if path.endswith(".safetensors"))
         if "config.json" not in files or not weight_bytes:
             raise StrataError(
-                f"{repository.name} has no GGUF files and no safetensors model.\n"
+                f"{repository.name} has no GGUF files of a model, and no safetensors model.\n"
                 "Search huggingface.co for the model's name and GGUF."
             )
         config = parse_settings(repository.read_start(files["config.json"], 2**22), f"config.json in {repository.name}")

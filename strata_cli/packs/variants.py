@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.hub import RemoteFile, Repository
-from strata_cli.packs.shards import is_draft_head_name, is_projector_name, model_stem, shard_names
+from strata_cli.packs.shards import is_draft_head_name, is_model_name, is_projector_name, model_stem, shard_names
 
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3}){0,2}|BF16|FP?16|FP?32|[MN][XV]FP4(?:_MOE)?)(?![a-z0-9])",
@@ -47,7 +47,7 @@ def list_variants(repository: Repository) -> list[Variant]:
     files = {file.path: file for file in repository.files if file.path.lower().endswith(".gguf")}
     projectors = [file for path, file in files.items() if is_projector_name(path)]
     drafts = [file for path, file in files.items() if is_draft_head_name(path)]
-    others = (path for path, file in files.items() if file not in projectors + drafts and "imatrix" not in file.name)
+    others = (path for path, file in files.items() if is_model_name(path) and "imatrix" not in file.name)
     sets = [paths for path in others if (paths := shard_names(path))[0] == path and set(paths) <= files.keys()]
     quants = [quant_of(paths[0]) for paths in sets]
     variants = [

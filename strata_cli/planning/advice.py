@@ -1,35 +1,36 @@
 """Which models would suit this machine, judged before anything is downloaded."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.files import free_space
+from strata_cli.base.folders import data_folder
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.text import format_size
+from strata_cli.packs.catalogue import SUGGESTED
 from strata_cli.packs.manifest import Pack
-from strata_cli.packs.packer import STARTER_MODEL, ChoiceNeededError, Packer
+from strata_cli.packs.packer import ChoiceNeededError, Packer
+from strata_cli.packs.shards import DRAFT_ARCHITECTURES
 from strata_cli.packs.sources import Source
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import DISK, Part, make_plan
 from strata_cli.planning.shape import ModelShape, model_shape
 
-# The least capable first. Sizes and file names are read from the Hub, since publishers change them.
-CATALOGUE: Sequence[tuple[str, str | None]] = (
-    (STARTER_MODEL, None),
-    ("ggml-org/gpt-oss-20b-GGUF", None),
-    ("unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "UD-Q4_K_XL"),
-    ("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF", None),
-)
+_UNQUANTIZED = re.compile(r"B?FP?(16|32)$", re.IGNORECASE)  # twice the reading of Q8_0, for answers that are no better
 
 
 @dataclass(frozen=True)
 class Offer:
     reference: str  # what to pass to `strata pack`
     download: str
-    placement: str
+    placement: str  # an estimate, from the headers
     runs: bool = False
     runs_well: bool = False  # with no experts on disk
+    short_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Survey:
         return f"This machine: {ram} of RAM free, {self.machine.cores} cores, {gpus or 'no GPU'}."
 
     def shape_of(self, source: Source) -> ModelShape:
-        return model_shape(source.headers(), None, source.companion_size)
+        headers = source.headers()
+        if headers[0].architecture in DRAFT_ARCHITECTURES:
+            raise StrataError("This is a draft head, not a model.\nPack the model that it was made for.")
+        return model_shape(headers, None, source.companion_size)
 
     def offer(self, source: Source) -> Offer:
         reference, download = f"{source.origin}:{source.quant}", format_size(source.download_size())
@@ -56,9 +60,22 @@ class Survey:
             f"{place} {format_size(plan.total(place) - plan.size(Part.PREFIX_CACHE, place))}" for place in plan.places
         )
         slow = plan.size(Part.EXPERTS, DISK) > 0
-        return Offer(
-            reference, download, ", ".join(sizes) + (" (slow: experts on disk)" if slow else ""), True, not slow
-        )
+        placement = "about " + ", ".join(sizes) + (" (slow: experts on disk)" if slow else "")
+        if source.download_size() > (free := free_space(data_folder())):
+            return Offer(reference, download, f"{placement}, but the disk has only {format_size(free)} free")
+        return Offer(reference, download, placement, True, not slow)
+
+    def best_size(self, sizes: Sequence[Source]) -> Source:
+        """Of sizes in rising order, the largest that runs well, or else the smallest."""
+        # Free memory varies, and must not make a resumed download start over with another size.
+        begun = [size for size in sizes if size.is_begun]
+        choices = begun or [size for size in sizes if not _UNQUANTIZED.search(size.quant or "")] or sizes
+        # By halves, since each look reads megabytes of header and a repository may have thirty sizes.
+        return choices[bisect_left(choices, True, 1, key=self._is_too_large) - 1]
+
+    def _is_too_large(self, size: Source) -> bool:
+        size.headers()  # a failure to read them is an error, and no reason to settle for less
+        return not self.offer(size).runs_well
 
     def offers(self, sources: Sequence[Source]) -> list[Offer]:
         with ThreadPool(4) as pool:
@@ -66,19 +83,27 @@ class Survey:
 
 
 def best_offer(offers: Sequence[Offer]) -> Offer | None:
-    """The last that runs well, or else the first that runs."""
-    return next((o for o in reversed(offers) if o.runs_well), None) or next((o for o in offers if o.runs), None)
+    """The last that runs well, preferably quantized, or else the first that runs."""
+    good = [offer for offer in reversed(offers) if offer.runs_well]
+    good.sort(key=lambda offer: bool(_UNQUANTIZED.search(offer.reference)))
+    return next(iter(good), None) or next((offer for offer in offers if offer.runs), None)
 
 
 def catalogue_offers(packer: Packer, survey: Survey) -> list[Offer]:
-    def look_up(entry: tuple[str, str | None]) -> list[Offer]:
-        try:
-            found = packer.find(*entry, reuse=False)
-        except ChoiceNeededError as choice:
-            return survey.offers(choice.sources)
-        except StrataError as error:
-            return [Offer(entry[0], "?", str(error).partition("\n")[0])]
-        return [] if isinstance(found, Pack) else [survey.offer(found)]
+    """The size that each suggested short name stands for here."""
 
-    with ThreadPool(len(CATALOGUE)) as pool:
-        return [offer for offers in pool.map(look_up, CATALOGUE) for offer in offers]
+    def find(name: str) -> Pack | Source:
+        try:
+            return packer.find(SUGGESTED[name], reuse=False)
+        except ChoiceNeededError as choice:
+            return survey.best_size(choice.sources)
+
+    def look_up(name: str) -> list[Offer]:
+        try:
+            found = find(name)
+        except StrataError as error:
+            return [Offer(SUGGESTED[name], "?", str(error).partition("\n")[0], short_name=name)]
+        return [] if isinstance(found, Pack) else [replace(survey.offer(found), short_name=name)]
+
+    with ThreadPool(len(SUGGESTED)) as pool:
+        return [offer for offers in pool.map(look_up, SUGGESTED) for offer in offers]

@@ -19,6 +19,9 @@ class MockHub:
         self.corrupt_sends = 0  # of the second shard's last byte
         self.stall_after = None  # bytes
         self.sent = 0
+        self.resolved = 0  # requests that the real Hub counts against a quota
+        self.rate_limited = 0  # how many more of them get a 429
+        self.valid_from = 0  # signed addresses from earlier requests than this have expired
         self.tokens = {"hub": set(), "cdn": set()}
         self.released = threading.Event()
         self._lock = threading.Lock()
@@ -66,11 +69,19 @@ class MockHub:
             handler.reply(200, json.dumps({"id": self.repository, "sha": COMMIT}).encode())
         elif self.gated:
             handler.reply(403, X_Error_Code="GatedRepo")
+        elif self.rate_limited:
+            self.rate_limited -= 1
+            handler.reply(429, RateLimit='"resolvers";r=0;t=271')
         else:
-            handler.reply(302, Location=f"{self._url('cdn')}/{path.split(f'/resolve/{COMMIT}/')[1]}")
+            self.resolved += 1
+            handler.reply(302, Location=f"{self._url('cdn')}/{path.split(f'/resolve/{COMMIT}/')[1]}?{self.resolved}")
 
     def _answer_download(self, handler, path):
         data = self.files[path[1:]]
+        if int(urlsplit(handler.path).query) < self.valid_from:
+            return handler.reply(403)
+        if "Range" not in handler.headers:
+            return handler.reply(200, data)
         first, last = map(int, re.findall(r"\d+", handler.headers["Range"]))
         first, last = (0, len(data) - 1) if self.ignores_range else (first, min(last, len(data) - 1))
         body = data[first : last + 1]

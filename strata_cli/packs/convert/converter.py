@@ -3,8 +3,9 @@
 import math
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGUFWriter, LlamaFileType
@@ -62,7 +63,21 @@ def _write(writer: GGUFWriter, tensors: Iterable[OutputTensor], path: Path, repo
         file.write(bytes(-file.tell() % _ALIGNMENT))
 
 
-def convert(folder: Path, name: str, model_path: Path, projector_path: Path, reporter: Reporter) -> None:
+def _add_sampling(writer: GGUFWriter, sampling: Mapping[str, float]) -> None:
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repeat_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, value in sampling.items():
+        adders[name](value)
+
+
+def convert(
+    folder: Path, name: str, sampling: Mapping[str, float], model_path: Path, projector_path: Path, reporter: Reporter
+) -> None:
     """Writes the model, and its projector if it has vision."""
     checkpoint = Checkpoint(folder)
     config = language_config(checkpoint.config, folder)
@@ -72,6 +87,7 @@ def convert(folder: Path, name: str, model_path: Path, projector_path: Path, rep
         seeing = {key: stored.pop(key) for key in list(stored) if vision.is_vision_tensor(key)}
         writer = GGUFWriter(None, config["model_type"])
         writer.add_name(name)
+        _add_sampling(writer, sampling)
         language_model.add_settings(writer, config)
         add_tokenizer(writer, checkpoint, config["vocab_size"])
         _write(writer, language_model.output_tensors(stored, config), model_path, reporter)
