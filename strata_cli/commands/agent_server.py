@@ -11,22 +11,28 @@ from strata_cli.chat.chat_model import find_model
 from strata_cli.commands.serve import warn_if_exposed
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.planning.spec import ModelSpec
-from strata_cli.server.agents import WANTED_CONTEXT
+from strata_cli.server.agents import WANTED_CONTEXT, Agent
 from strata_cli.server.background import start_in_background
 from strata_cli.server.registry import RunningServer, running_servers
+from strata_cli.server.run import claim_port
 
 
 def server_for_agent(
-    model: str | None, engine: EngineOptions, options: ServerOptions, reporter: TerminalReporter
+    agent: Agent, model: str | None, engine: EngineOptions, options: ServerOptions, reporter: TerminalReporter
 ) -> tuple[RunningServer, str]:
     """Also returns why the context is no larger."""
     running = _reusable(model, options)
-    spec = find_model(model or (running.model if running else None), engine, reporter)
     if running and replace(engine, max_context=None) != replace(resolve(EngineOptions, {}), max_context=None):
         reporter.notice(f"The server at {running.url} keeps its own flags. To use yours, run `strata stop` first.")
+    suffices = running and running.context >= max(agent.least_context, engine.max_context or 0)
+    if running and suffices and model is None:
+        return running, ""
+    spec = find_model(model or (running.model if running else None), engine, reporter)
+    if running and suffices and spec.name == running.model:
+        return running, ""
     if not running:
         warn_if_exposed(options, reporter)
-    load = partial(_reload, running, spec) if running else partial(_start, spec, engine, options)
+    load = partial(_reload, running, spec) if running else partial(_start, spec, engine, _with_free_port(options))
     with reporter.task(f"Loading {spec.name}"):
         return _with_most_context(spec, load)
 
@@ -35,6 +41,17 @@ def _reusable(model: str | None, options: ServerOptions) -> RunningServer | None
     """The server on the port that was asked for; or if none was, any, and above all one that has the model."""
     servers = [server for server in running_servers() if options.port in (ServerOptions.port, server.port)]
     return min(servers, key=lambda server: (server.model != model, server.port != options.port), default=None)
+
+
+def _with_free_port(options: ServerOptions) -> ServerOptions:
+    """A developer's own project often has the default port, and the agent is told the address anyway."""
+    try:
+        with claim_port(options):
+            return options
+    except StrataError:
+        if options.port != ServerOptions.port:
+            raise
+        return replace(options, port=0)
 
 
 def _start(spec: ModelSpec, engine: EngineOptions, options: ServerOptions, context: int | None) -> RunningServer:

@@ -45,7 +45,7 @@ def launch(
 
     agent, reporter = AGENTS[name], TerminalReporter()
     agent.find()  # before the wait for a model
-    running, why_short = server_for_agent(model, engine, server, reporter)
+    running, why_short = server_for_agent(agent, model, engine, server, reporter)
     reporter.note(f"{running.model} is served at {running.url}, until `strata stop`.")
     if shortfall := agent.shortfall(running):
         reporter.notice(f"{shortfall}\n{why_short}")

@@ -12,7 +12,7 @@ from typing import TypeVar
 import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
