@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,24 @@ from strata_cli.packs.packer import STARTER_MODEL
 from tests.support.program import succeeds
 from tests.support.tiny import write_tiny
 
+DOWNLOADS = {"safetensors", "llama_source"}  # the fixtures that need the network
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl+C, and would pass that on to the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that are slow or download something")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = [item for item in items if item.get_closest_marker("slow") or DOWNLOADS & set(item.fixturenames)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = filterfalse(set(slow).__contains__, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -103,7 +117,11 @@ def llama_source(pytestconfig):
         ]
         subprocess.run([sys.executable, "-m", *command], check=True)
         with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-            wanted = [m for m in archive if m.name.endswith(".jinja") or ("/ggml/" in m.name and m.name.endswith(".h"))]
+            wanted = [
+                m
+                for m in archive
+                if m.name.endswith((".jinja", ".gguf")) or ("/ggml/" in m.name and m.name.endswith(".h"))
+            ]
             archive.extractall(folder, wanted, filter="data")
         (folder / "done").touch()
     return next(folder.glob("*/vendor/llama.cpp"))

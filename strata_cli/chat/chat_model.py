@@ -26,7 +26,7 @@ def find_model(reference: str | None, options: EngineOptions, reporter: Reporter
     return model_spec(Packer(quantize, reporter).obtain(reference), options)
 
 
-def _template_source(spec: ModelSpec, reporter: Reporter) -> str:
+def template_source(spec: ModelSpec, reporter: Reporter) -> str:
     if spec.options.chat_template:
         return read_text(spec.options.chat_template, _MAX_TEMPLATE_BYTES)
     source = spec.shards.header.metadata.get("tokenizer.chat_template")
@@ -38,7 +38,7 @@ def _template_source(spec: ModelSpec, reporter: Reporter) -> str:
 
 class ChatModel:
     def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
-        source = _template_source(spec, reporter)
+        source = template_source(spec, reporter)
         Template(source, "", "")  # a broken one is refused before the wait for the model
         self.name = spec.name
         self.engine = Engine(spec, reporter)

@@ -52,14 +52,14 @@ def test_only_the_owner_can_read_it(folder, saved):
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, saved)] == [0o700, 0o600]
 
 
-def test_any_damage_is_noticed_or_lies_in_a_part_that_is_not_used(folder, saved, caplog):
+def test_any_damage_is_noticed_and_the_file_dropped(folder, saved, caplog):
     whole, rng, dropped = saved.read_bytes(), random.Random(1), 0
     places = [*range(0, 60, 3), *(rng.randrange(len(whole)) for _ in range(30))]
     flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places]
     for damaged in [*flipped, b"", whole[:10], whole[:-1], whole + b"\0"]:
         saved.write_bytes(damaged)
         caplog.clear()
-        assert started(folder, prefill=1000).ask([*TALK, 1]).cached == 0  # every part is used here
+        assert started(folder, prefill=1000).ask([*TALK, 1]).cached == 0
         dropped += "Dropped the saved conversation" in caplog.text and not saved.exists()
     assert dropped == len(places) + 4
 

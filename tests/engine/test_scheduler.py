@@ -90,9 +90,10 @@ def test_a_request_that_waits_for_cells_is_overtaken_only_a_few_times():
 def test_requests_that_arrive_together_read_their_shared_prefix_once_and_hold_it_once(rewinds):
     simulation = Simulation(capacity=2000, rewinds=rewinds)
     sequences = [simulation.add(text(0, 1200) + text(seed, 40), 100) for seed in (1, 2, 3, 4)]
-    while not any(sequence.finished for sequence in sequences):
-        simulation.step()
-    assert len(simulation.scheduler.running) == 3 and [each.cached for each in sequences] == [0, 1200, 1200, 1200]
+    together = 0
+    while not all(sequence.finished for sequence in sequences):
+        together = max(together, len(simulation.step()))
+    assert together == 4 and [each.cached for each in sequences] == [0, 1200, 1200, 1200]
 
 
 @both_kinds

@@ -1,5 +1,8 @@
 """Ways to drive an engine."""
 
+import itertools
+import math
+
 import numpy as np
 
 from strata_cli.base.options import EngineOptions
@@ -30,7 +33,7 @@ def run(model, request):
 
 def complete(model, prompt, **options):
     tokens = model.engine.tokenize([prompt]) if isinstance(prompt, str) else prompt
-    return run(model, Request(prompt=tokens, **{"sampling": GREEDY, "logprobs": 2, **options}))
+    return run(model, Request(prompt=tokens, **{"sampling": GREEDY, "logprobs": 5, **options}))
 
 
 def turn(*texts, **options):
@@ -39,13 +42,20 @@ def turn(*texts, **options):
 
 
 def assert_same_until_a_near_tie(first, second):
-    """Both need scores with two alternatives."""
-    for ours, theirs in zip(first.scores, second.scores, strict=False):
-        if ours.piece != theirs.piece:
-            assert ours.top[0].logprob - ours.top[1].logprob < NEAR_TIE, (first.text, second.text)
-            return
-        assert abs(ours.logprob - theirs.logprob) < NEAR_TIE
-    assert len(first.scores) == len(second.scores) > 0
+    """Both need scores with alternatives. Where they part, each must have scored the other's token as the other did."""
+    same = list(
+        itertools.takewhile(
+            lambda n: first.scores[n].piece == second.scores[n].piece, range(min(len(first.scores), len(second.scores)))
+        )
+    )
+    for n in same:
+        assert abs(first.scores[n].logprob - second.scores[n].logprob) < NEAR_TIE
+    if len(same) == min(len(first.scores), len(second.scores)):
+        assert len(first.scores) == len(second.scores) > 0
+        return
+    for ours, theirs in itertools.permutations((first.scores[len(same)], second.scores[len(same)])):
+        logprob = next((each.logprob for each in ours.top if each.piece == theirs.piece), -math.inf)
+        assert max(ours.logprob - logprob, abs(theirs.logprob - logprob)) < NEAR_TIE, (first.text, second.text)
 
 
 def mean_kl_divergence(reference, other):

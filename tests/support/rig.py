@@ -36,7 +36,7 @@ class Rig:
 
     def ask(self, prompt, **options):
         return self.add(
-            Request(prompt=self.encode(prompt), **{"sampling": GREEDY, "logprobs": 2, "ignore_eos": True, **options})
+            Request(prompt=self.encode(prompt), **{"sampling": GREEDY, "logprobs": 5, "ignore_eos": True, **options})
         )
 
     def step(self):

@@ -43,7 +43,10 @@ class FakeMemory:
         back = len(self.recurrent.get(slot, [])) - position
         if not self.rewinds and position and back > 0 and back > self.undoable.pop(slot, 0):
             return False
-        self.cells[slot], self.recurrent[slot] = self.cells.get(slot, [])[:position], self.recurrent.get(slot, [])[:position]
+        self.cells[slot], self.recurrent[slot] = (
+            self.cells.get(slot, [])[:position],
+            self.recurrent.get(slot, [])[:position],
+        )
         if not position:
             self.sharing.discard(slot)
         return True

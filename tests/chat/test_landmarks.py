@@ -1,0 +1,53 @@
+import os
+from dataclasses import replace
+
+import pytest
+
+from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
+from strata_cli.chat.landmarks import find_landmarks
+from strata_cli.chat.prompter import Prompter
+from strata_cli.chat.template import Template
+from tests.support.tiny import CHATML
+
+HEAD = [Message("system", ["Be brief."])]
+LOOP = [
+    Message("user", ["First."]),
+    Message("assistant", ["Done."]),
+    Message("user", ['  Now "this".\n']),
+    Message("assistant", reasoning="Look first.", calls=[ToolCall("read", "{}", "call00001")]),
+    Message("tool", ['It says\n"hello".'], call_id="call00001"),
+]
+TURN = Turn(messages=HEAD + LOOP, tools=[Tool("read")])
+
+
+def weighted_landmarks(source):
+    prompter = Prompter(Template(source, "", ""), {})
+
+    def render(messages):
+        return "".join(
+            part for part in prompter.prompt(replace(TURN, messages=messages)).parts if isinstance(part, str)
+        )
+
+    landmarks = find_landmarks(TURN, lambda tagged: prompter.prompt(tagged).parts)
+    return render, [landmark for landmark in landmarks if landmark.weight]
+
+
+def test_they_stand_at_the_head_around_the_last_user_message_and_at_the_end():
+    render, landmarks = weighted_landmarks(CHATML)
+    text, (head, edit, loop, end) = render(TURN.messages), (landmark.position for landmark in landmarks)
+    assert text[head:].startswith("First.") and text[edit:loop] == 'Now "this".' and text[:end].endswith('"hello".')
+    assert [landmark.message for landmark in landmarks] == [1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "openai-gpt-oss-120b", "GLM-4.6"])
+def test_each_next_prompt_leaves_just_after_one(real_template, name):
+    render, landmarks = weighted_landmarks(real_template(name))
+    text = render(TURN.messages)
+    for later in (
+        [*HEAD, Message("user", ["Other."])],
+        [*HEAD, *LOOP[:2], Message("user", ["Edited."])],
+        [*HEAD, *LOOP, *LOOP[-2:]],
+        [*HEAD, *LOOP, Message("assistant", ["Hello."]), Message("user", ["Thanks."])],
+    ):
+        shared = len(os.path.commonprefix([text, render(later)]))
+        assert any(0 <= shared - landmark.position < 80 for landmark in landmarks), text[:shared][-200:]
