@@ -1,6 +1,7 @@
 """A running model that can be talked to."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from strata_cli.base.errors import ContextOverflowError
@@ -15,6 +16,7 @@ from strata_cli.chat.template import PLAIN_TEMPLATE, Template
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.isolated import quantize
+from strata_cli.llama.sizing import best_size
 from strata_cli.packs.packer import Packer
 from strata_cli.planning.spec import ModelSpec, model_spec
 
@@ -23,7 +25,7 @@ _MAX_TEMPLATE_BYTES = 2**20
 
 def find_model(reference: str | None, options: EngineOptions, reporter: Reporter) -> ModelSpec:
     """Packs the model first if it has to."""
-    return model_spec(Packer(quantize, reporter).obtain(reference), options)
+    return model_spec(Packer(quantize, reporter, partial(best_size, options)).obtain(reference), options)
 
 
 def template_source(spec: ModelSpec, reporter: Reporter) -> str:
@@ -38,7 +40,7 @@ def template_source(spec: ModelSpec, reporter: Reporter) -> str:
 
 class ChatModel:
     def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
-        source = template_source(spec, reporter)
+        self.template_source = source = template_source(spec, reporter)
         Template(source, "", "")  # a broken one is refused before the wait for the model
         self.name = spec.name
         self.engine = Engine(spec, reporter)

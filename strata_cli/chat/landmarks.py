@@ -43,9 +43,13 @@ def _find_tags(parts: Sequence[PromptPart]) -> Iterator[tuple[int, int, bool]]:
             offset += 1
             yield offset, number, True
         elif isinstance(part, str):
+            done = 0
             for match in _TAG.finditer(part):
-                number = int(match[1])
-                yield offset + match.start(), number, match[2] == "E"
+                number, is_end = int(match[1]), match[2] == "E"
+                # A text begins with any whitespace that the template has left before it.
+                start = match.start() if is_end else done + len(part[done : match.start()].rstrip())
+                yield offset + start, number, is_end
+                done = match.end()
                 offset -= len(match[0])
             offset += len(part)
 

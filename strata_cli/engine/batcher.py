@@ -11,7 +11,7 @@ from strata_cli.engine.scheduler import Limits, Scheduler
 from strata_cli.engine.sequence import Sequence
 from strata_cli.engine.speculative.policy import DraftPolicy
 from strata_cli.engine.task import Task
-from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reuse
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Reuse
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.memory import ModelMemory
 from strata_cli.llama.model import Model
@@ -73,8 +73,9 @@ class Batcher:
 
     def take_events(self) -> list[tuple[int, list[Event]]]:
         taken, self._ended = self._ended, []
-        for sequence in (task.sequence for task in self.scheduler.running):
-            if sequence.events and (sequence.request.streamed or isinstance(sequence.events[-1], Progress)):
+        for task in self.scheduler.running:
+            sequence = task.sequence
+            if sequence.events and (sequence.request.streamed or task.computed <= len(task.prompt)):
                 taken.append((sequence.number, sequence.events))
                 sequence.events = []
         return taken

@@ -126,6 +126,8 @@ class Runner:
         scores = prompt_length - sequence.scored
         for row in rows[:scores]:
             sequence.score_prompt(self._model.context.logits(row))
+        if caught_up and task.computed < prompt_length and not sequence.request.streamed:
+            sequence.events.append(Progress(prompt_length, prompt_length))  # no token will show that it is writing
         accepted = self._verify(sequence, draft, rows[scores]) if caught_up else 0
         self._scheduler.commit(task, work.tokens + draft.tokens, len(work.tokens) + accepted)
         self.tokens_computed += len(work.tokens) + accepted

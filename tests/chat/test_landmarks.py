@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 
 import pytest
@@ -7,6 +6,7 @@ from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
 from strata_cli.chat.landmarks import find_landmarks
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
+from strata_cli.engine.kv.prefix import common_prefix, pack_tokens
 from tests.support.tiny import CHATML
 
 HEAD = [Message("system", ["Be brief."])]
@@ -35,7 +35,11 @@ def weighted_landmarks(source):
 def test_they_stand_at_the_head_around_the_last_user_message_and_at_the_end():
     render, landmarks = weighted_landmarks(CHATML)
     text, (head, edit, loop, end) = render(TURN.messages), (landmark.position for landmark in landmarks)
-    assert text[head:].startswith("First.") and text[edit:loop] == 'Now "this".' and text[:end].endswith('"hello".')
+    assert (
+        text[head:].lstrip().startswith("First.")
+        and text[edit:loop].lstrip() == 'Now "this".'
+        and text[:end].endswith('"hello".')
+    )
     assert [landmark.message for landmark in landmarks] == [1, 3, 4, 5]
 
 
@@ -49,5 +53,5 @@ def test_each_next_prompt_leaves_just_after_one(real_template, name):
         [*HEAD, *LOOP, *LOOP[-2:]],
         [*HEAD, *LOOP, Message("assistant", ["Hello."]), Message("user", ["Thanks."])],
     ):
-        shared = len(os.path.commonprefix([text, render(later)]))
+        shared = common_prefix(*(pack_tokens(map(ord, each)) for each in (text, render(later))))
         assert any(0 <= shared - landmark.position < 80 for landmark in landmarks), text[:shared][-200:]

@@ -11,7 +11,7 @@ from strata_cli.base.errors import RequestError
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.events import FinishReason, PrefixSource
 from strata_cli.engine.types.request import Request
-from tests.support.engines import assert_same_until_a_near_tie, complete, load, run, turn
+from tests.support.engines import assert_same_until_a_near_tie, complete, load, run, spec_of, turn
 from tests.support.program import eventually, is_gone
 from tests.support.tiny import write_tiny
 
@@ -53,7 +53,8 @@ def test_a_tokenizer_that_dies_is_replaced_and_the_engine_is_untouched(tiny):
 
 
 def test_llama_cpps_warnings_reach_the_log(tiny, caplog):
-    with caplog.at_level(logging.WARNING, "strata"), load(tiny):
+    trained = spec_of(tiny).shape.trained_context
+    with caplog.at_level(logging.WARNING, "strata"), load(tiny, rope_scale=4, max_context=2 * trained):
         assert any(record.getMessage().startswith("llama.cpp: ") for record in caplog.records)
 
 
