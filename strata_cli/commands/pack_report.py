@@ -8,7 +8,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size, printable
 from strata_cli.commands.terminal import TerminalReporter, plain_console
-from strata_cli.llama.isolated import find_machine
+from strata_cli.llama.isolated import find_machine, measured_plan
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
@@ -56,12 +56,10 @@ def list_choices(sources: Sequence[Source], reporter: TerminalReporter) -> None:
 def preview(found: Pack | Source, reporter: TerminalReporter) -> None:
     survey = _survey(reporter)
     if isinstance(found, Pack):
-        lines, shape = [f"Already packed, as {found.name}."], model_spec(found, survey.options).shape
+        print(printable(f"Already packed, as {found.name}."))
+        plan = measured_plan(model_spec(found, survey.options))
     else:
         download = f"a download of {format_size(size)}" if (size := found.download_size()) else "nothing to download"
-        lines, shape = (
-            [f"Would pack {found.title}: {format_size(found.size)}, with {download}."],
-            survey.shape_of(found),
-        )
-    print(printable("\n".join(lines)))
-    print("\n".join(describe_plan(make_plan(shape, survey.machine, survey.options))))
+        print(printable(f"Would pack {found.title}: {format_size(found.size)}, with {download}."))
+        plan = make_plan(survey.shape_of(found), survey.machine, survey.options)
+    print("\n".join(describe_plan(plan)))
