@@ -206,7 +206,7 @@ def test_a_full_queue_is_429_with_retry_after(model, http):
         ("/v1/responses", {"previous_response_id": "r"}, "keeps no conversations"),
         (
             "/v1/responses",
-            {"input": [{"content": [{"type": "input_image", "image_url": "http://127.0.0.1:1/a.png"}]}]},
+            {"input": [{"content": [{"type": "input_image", "image_url": "http://127.0.0.1:1/a.png"}]}], "tools": []},
             "fetches no URLs",
         ),
         ("/v1/messages", {"max_tokens": -1}, "max_tokens"),

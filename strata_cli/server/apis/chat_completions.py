@@ -1,21 +1,18 @@
 """POST /v1/chat/completions"""
 
-import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
-from strata_cli.base.pictures import Picture
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json, Message, Role, ToolCall, Turn
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.conversation import Json
+from strata_cli.chat.transcript import Transcript, WrittenCall
 from strata_cli.engine.types.events import (
     CallArguments,
+    CallEnd,
     CallStart,
     Event,
     Finish,
+    FinishReason,
     Progress,
     Reasoning,
     Score,
@@ -23,138 +20,18 @@ from strata_cli.engine.types.events import (
     Text,
 )
 from strata_cli.engine.types.request import Request
-from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
-from strata_cli.server.apis.fields import (
-    MAX_TOOLS,
-    Conversing,
-    Count,
-    Lenient,
-    ToolName,
-    answer_logprobs,
-    copies,
-    make_tool,
-    new_id,
-    picture_from_url,
-    timings,
-    unsupported_part,
-)
+from strata_cli.server.apis.chat_input import Body
+from strata_cli.server.apis.choices import FINISH_REASONS, ChoicesWriter
+from strata_cli.server.apis.fields import copies
+from strata_cli.server.apis.replies import answer_logprobs, new_id, timings
+from strata_cli.server.apis.tools import custom_input
 from strata_cli.server.exchange import Writer
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
-
-
-class _Url(Lenient):
-    url: str
-
-
-class _Part(Lenient):
-    type: str
-    text: str = ""
-    refusal: str = ""
-    image_url: _Url | str = ""
-
-    def read(self) -> str | Picture:
-        if self.type == "image_url":
-            return picture_from_url(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
-        if self.type in ("text", "refusal"):
-            return self.text or self.refusal
-        raise unsupported_part(self.type)
-
-
-class _CalledFunction(Lenient):
-    name: str
-    arguments: str | Json = ""
-
-
-class _Call(Lenient):
-    id: str = ""
-    function: _CalledFunction
-
-    def read(self) -> ToolCall:
-        arguments = self.function.arguments
-        return ToolCall(self.function.name, arguments if isinstance(arguments, str) else json.dumps(arguments), self.id)
-
-
-class _Message(Lenient):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] = ""
-    reasoning_content: str = ""
-    reasoning: Any = ""
-    tool_calls: list[_Call] = Field(default_factory=list)
-    tool_call_id: str = ""
-
-    def read(self) -> Message:
-        parts = [self.content] if isinstance(self.content, str) else [part.read() for part in self.content]
-        reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
-        return Message(
-            _ROLES[self.role], parts, reasoning, [call.read() for call in self.tool_calls], self.tool_call_id
-        )
-
-
-class _Function(Lenient):
-    name: ToolName
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-
-
-class _Tool(Lenient):
-    function: _Function
-
-
-class _Schema(Lenient):
-    definition: Json = Field(default_factory=dict, alias="schema")
-
-
-class _Format(Lenient):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _Schema = _Schema()
-
-
-class Body(Conversing, ChoiceFields):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Count = 0
-    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
-    parallel_tool_calls: bool = True
-    response_format: _Format = _Format()
-    continue_final_message: bool = False
-    return_progress: bool = False
-
-    def turn(self) -> Turn:
-        choice, shape = self.tool_choice, self.response_format
-        functions = (tool.function for tool in self.tools)
-        return Turn(
-            messages=[message.read() for message in self.messages],
-            continues=self.continue_final_message and self.messages[-1].role == "assistant",
-            tools=[make_tool(f.name, f.description, f.parameters, f.strict) for f in functions],
-            tool_choice=choice if isinstance(choice, str) else "required",
-            named_tool=None if isinstance(choice, str) else choice.function.name,
-            parallel_calls=self.parallel_tool_calls,
-            schema=None if shape.type == "text" else shape.json_schema.definition or {"type": "object"},
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            stops=self.stops,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            **self.turn_options(),
-        )
+__all__ = ["Body", "prepare"]
 
 
 def _logprobs(scores: Iterable[Score]) -> Json:
     return {"content": answer_logprobs(scores)}
-
-
-def _call(name: str, arguments: str) -> Json:
-    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class _Writer(ChoicesWriter):
@@ -163,7 +40,31 @@ class _Writer(ChoicesWriter):
     def __init__(self, model: str, body: Body) -> None:
         super().__init__(model, body)
         self._body = body
-        self._calls: Counter[int] = Counter()
+        self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
+        self._calls: defaultdict[int, list[WrittenCall]] = defaultdict(list)  # by choice
+        if body.functions:
+            self.reasons = FINISH_REASONS | {FinishReason.TOOL_CALLS: "function_call"}
+
+    def _call(self, call: WrittenCall) -> Json:
+        if call.name in self._custom_tools:
+            text = custom_input(call.arguments) if call.whole else ""
+            return {"id": new_id("call_"), "type": "custom", "custom": {"name": call.name, "input": text}}
+        return {"id": new_id("call_"), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _call_piece(self, calls: list[WrittenCall], event: CallStart | CallArguments | CallEnd) -> Json | None:
+        """A custom tool's text is sent in one piece, once it can be unwrapped."""
+        if isinstance(event, CallStart):
+            calls.append(WrittenCall(event.name))
+            return self._call(calls[-1])
+        if calls[-1].name not in self._custom_tools:
+            return {"function": {"arguments": event.text}} if isinstance(event, CallArguments) else None
+        if isinstance(event, CallEnd):
+            return {"custom": {"input": custom_input(calls[-1].arguments)}}
+        calls[-1].arguments += event.text
+        return None
+
+    def _in_message(self, calls: list[Json]) -> Json:
+        return {"function_call": calls[0]["function"]} if self._body.functions else {"tool_calls": calls}
 
     def _delta(
         self, index: int, delta: Json, reason: str | None = None, scores: Json | None = None, **extra: Json
@@ -184,25 +85,21 @@ class _Writer(ChoicesWriter):
                     scores = []
                 case Reasoning(text):
                     yield self._delta(index, {"reasoning_content": text})
-                case CallStart(name):
-                    yield self._delta(index, {"tool_calls": [{"index": self._calls[index], **_call(name, "")}]})
-                    self._calls[index] += 1
-                case CallArguments(text):
-                    call = {"index": self._calls[index] - 1, "function": {"arguments": text}}
-                    yield self._delta(index, {"tool_calls": [call]})
+                case CallStart() | CallArguments() | CallEnd() if piece := self._call_piece(self._calls[index], event):
+                    yield self._delta(index, self._in_message([{"index": len(self._calls[index]) - 1, **piece}]))
                 case Started(total, done) | Progress(done, total) if self._body.return_progress:
                     yield self._delta(index, {}, prompt_progress={"processed": done, "total": total})
         if scores:  # of tokens whose text is held back, or is part of a stop
             yield self._delta(index, {}, scores=_logprobs(scores))
         if events and isinstance(finish := events[-1], Finish):
-            yield self._delta(index, {}, FINISH_REASONS[finish.reason], timings=timings([finish]))
+            yield self._delta(index, {}, self.reasons[finish.reason], timings=timings([finish]))
 
     def choice(self, index: int, reply: Transcript) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.calls:
-            message["tool_calls"] = [_call(call.name, call.arguments) for call in reply.calls]
+            message |= self._in_message([self._call(call) for call in reply.calls])
         return {"message": message, "logprobs": _logprobs(reply.scores) if self._body.logprobs else None}
 
 

@@ -5,12 +5,13 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from strata_cli.chat.conversation import Json
 from strata_cli.chat.transcript import Transcript
 from strata_cli.engine.types.events import FinishReason
-from strata_cli.server.apis.fields import MAX_CHOICES, Lenient, new_id, timings
+from strata_cli.server.apis.fields import MAX_CHOICES, Lenient
+from strata_cli.server.apis.replies import new_id, timings
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import Writer, frame
 
@@ -30,19 +31,15 @@ class StreamOptions(Lenient):
 
 
 class ChoiceFields(Lenient):
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: str | list[str] = Field(default_factory=list)
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))] = 1
     stream_options: StreamOptions = StreamOptions()
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 class ChoicesWriter(Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    reasons = FINISH_REASONS
 
     def __init__(self, model: str, body: ChoiceFields) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
@@ -75,7 +72,7 @@ class ChoicesWriter(Writer):
 
     def whole(self, replies: list[Transcript]) -> Json:
         choices = [
-            {"index": index, **self.choice(index, reply), "finish_reason": FINISH_REASONS[reply.finish.reason]}
+            {"index": index, **self.choice(index, reply), "finish_reason": self.reasons[reply.finish.reason]}
             for index, reply in enumerate(replies)
             if reply.finish
         ]

@@ -9,22 +9,27 @@ from pydantic import StrictInt
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
+from strata_cli.chat.schema_rules import json_rule
 from strata_cli.chat.transcript import Transcript
 from strata_cli.engine.types.events import Event, Score
 from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
-from strata_cli.server.apis.fields import Count, Generation, copies, timings
+from strata_cli.server.apis.fields import Count, Generation, Items, copies
+from strata_cli.server.apis.replies import timings
 from strata_cli.server.exchange import Writer
 
 MAX_SEQUENCES = 512
 
 
 class Body(Generation, ChoiceFields):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
-    max_tokens: Count | None = None
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: Count | None = None
-    suffix: str = ""
+    add_special_tokens: bool = True
+
+    def grammar(self) -> str | None:
+        shape = self.shape()
+        return shape.grammar if shape.schema is None else f"start: {json_rule(shape.schema, shape.field, strict=True)}"
 
     def prompts(self) -> Sequence[Any]:
         """Each is text or a list of ids."""
@@ -81,18 +86,17 @@ class _Writer(ChoicesWriter):
 
 
 def prepare(model: ChatModel, body: Body) -> tuple[list[Request], Writer]:
-    if body.suffix:
-        raise RequestError("suffix isn't supported. Put the model's own fill-in-the-middle tokens in the prompt.")
     if len(body.prompts()) * body.n > MAX_SEQUENCES:
         raise RequestError(f"A request can ask for up to {MAX_SEQUENCES} completions. Split the batch.")
-    engine, requests, echoes = model.engine, [], []
+    engine, grammar, requests, echoes = model.engine, body.grammar(), [], []
     for prompt in body.prompts():
         request = Request(
-            prompt=engine.tokenize([prompt]) if isinstance(prompt, str) else prompt,
-            max_tokens=body.max_tokens,
+            prompt=engine.tokenize([prompt], add_bos=body.add_special_tokens) if isinstance(prompt, str) else prompt,
+            max_tokens=body.cap,
             stops=body.stops,
             sampling=body.sampling(),
-            ignore_eos=body.ignore_eos,
+            ignore_eos=body.ignore_eos and not grammar,
+            grammar=grammar,
             logprobs=body.logprobs,
             score_prompt=body.echo and body.logprobs is not None,
             streamed=body.stream,

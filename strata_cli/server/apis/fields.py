@@ -1,27 +1,41 @@
-"""Request fields that the APIs share."""
+"""Request fields that the APIs share. Other servers' names for them are taken on every API."""
 
-import base64
-import binascii
 import math
-import uuid
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
 
 from strata_cli.base.errors import RequestError
-from strata_cli.base.pictures import Picture
 from strata_cli.base.sampling import Sampling
-from strata_cli.chat.conversation import Json, Tool
-from strata_cli.engine.types.events import Finish, Score
+from strata_cli.chat.conversation import Json
 from strata_cli.engine.types.request import Request
+from strata_cli.server.apis.shapes import Shape, shape_of
+from strata_cli.server.apis.unsupported import refuse_unsupported
 
 MAX_CHOICES = 16
-MAX_TOOLS = 1024
+_REPEAT_WINDOW = 64
 
-Count = Annotated[int, Field(ge=0)]
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # or every wrong item would be described, at a kilobyte each
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Bias = Annotated[float, Field(ge=-100, le=100), BeforeValidator(lambda bias: -100 if bias is False else bias)]
+
+
+def _spelled(*names: str, default: Any = None) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+def _first(*values: Item | None) -> Item | None:
+    return next((value for value in values if value is not None), None)
 
 
 class Lenient(BaseModel):
@@ -36,28 +50,64 @@ class Lenient(BaseModel):
 class Generation(Lenient):
     model: str = ""
     stream: bool = False
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    n_predict: int = -1
+    stop: str | Items[str] = Field(default_factory=list)
+    stop_sequences: Items[str] = Field(default_factory=list)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    repeat_penalty: float | None = None
+    repeat_penalty: float | None = _spelled("repeat_penalty", "repetition_penalty")
+    repeat_last_n: int = _REPEAT_WINDOW
     frequency_penalty: float = 0
     presence_penalty: float = 0
     seed: int | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: Items[tuple[int, _Bias]] = Field(default_factory=list)
     ignore_eos: bool = False
+    _given: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, data: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        refuse_unsupported(data, cls.model_fields)
+        body = read(data)
+        body._given = data
+        return body
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _as_pairs(cls, biases: Any) -> Any:
+        """Which is how llama-server takes them too."""
+        return list(biases.items()) if isinstance(biases, dict) else biases
+
+    @property
+    def cap(self) -> int | None:
+        llama_servers = self.n_predict if self.n_predict >= 0 else None
+        return _first(self.max_completion_tokens, self.max_tokens, self.max_output_tokens, llama_servers)
+
+    @property
+    def stops(self) -> list[str]:
+        return [*([self.stop] if isinstance(self.stop, str) else self.stop), *self.stop_sequences]
+
+    def shape(self) -> Shape:
+        return shape_of(self._given)
 
     def sampling(self) -> Sampling:
+        if self.repeat_last_n not in (0, _REPEAT_WINDOW) and self.repeat_penalty not in (None, 1):
+            raise RequestError(f"repeat_last_n can only be {_REPEAT_WINDOW}, or 0 for no repeat penalty.")
         return Sampling(
             temperature=self.temperature,
             top_k=None if self.top_k is None else max(self.top_k, 0),  # -1 is a common way to turn it off
             top_p=self.top_p,
             min_p=self.min_p,
-            repeat_penalty=self.repeat_penalty,
+            repeat_penalty=self.repeat_penalty if self.repeat_last_n else 1,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             seed=None if self.seed == -1 else self.seed,
-            logit_bias={token: -math.inf if bias == -100 else bias for token, bias in self.logit_bias.items()},
+            logit_bias={token: -math.inf if bias == -100 else bias for token, bias in self.logit_bias},
         )
 
 
@@ -65,52 +115,48 @@ class Effort(Lenient):
     effort: str | None = None
 
 
+class _Reasoning(Effort):
+    enabled: bool | None = None
+    max_tokens: Count = 0
+
+
+class _Thinking(Lenient):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
+    budget_tokens: Count = 0
+
+
 class Conversing(Generation):
     reasoning_effort: str | None = None
-    reasoning: Effort = Effort()
+    reasoning: _Reasoning = _Reasoning()
     output_config: Effort = Effort()
-    reasoning_budget_tokens: int = 0
+    thinking: _Thinking = _Thinking()
+    enable_thinking: bool | None = None
+    reasoning_budget_tokens: int = _spelled(
+        "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget", default=0
+    )
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def turn_options(self) -> dict[str, Any]:
-        arguments = self.chat_template_kwargs
-        effort = self.reasoning_effort or self.reasoning.effort or self.output_config.effort
-        effort = effort or arguments.get("reasoning_effort")
+    def turn_options(self, later_effort: str | None = None) -> dict[str, Any]:
+        """`later_effort` is one that the history switched to."""
+        switch = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        thinks = _first(switch, self.enable_thinking, self.reasoning.enabled)
+        arguments = ({"enable_thinking": True} if thinks else {}) | self.chat_template_kwargs
+        effort = later_effort or self.reasoning_effort or self.reasoning.effort or self.output_config.effort
+        at_once = thinks is False or arguments.get("enable_thinking") is False
+        budget = self.thinking.budget_tokens or self.reasoning.max_tokens or self.reasoning_budget_tokens
+        shape = self.shape()
         return {
-            "effort": "none" if arguments.get("enable_thinking") is False else effort,
-            "thinking_budget": self.reasoning_budget_tokens if self.reasoning_budget_tokens > 0 else None,
+            "effort": "none" if at_once else effort or arguments.get("reasoning_effort"),
+            "thinking_budget": budget if budget > 0 else None,
             "template_arguments": arguments,
+            "schema": shape.schema,
+            "grammar": shape.grammar,
+            "max_tokens": self.cap,
+            "stops": self.stops,
             "sampling": self.sampling(),
             "ignore_eos": self.ignore_eos,
             "streamed": self.stream,
         }
-
-
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex[:24]
-
-
-def make_tool(name: str, description: str, parameters: Json | None, strict: bool) -> Tool:
-    tool = Tool(name, description, strict=strict)
-    return replace(tool, parameters=parameters) if parameters else tool
-
-
-def picture_from_base64(data: str) -> Picture:
-    try:
-        return Picture(base64.b64decode("".join(data.split()) + "==", altchars=b"-_" if "-" in data else None))
-    except (binascii.Error, ValueError):
-        raise RequestError("A picture's data is not valid base64.") from None
-
-
-def picture_from_url(url: str) -> Picture:
-    head, _, data = url.partition(",")
-    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
-        raise RequestError("The server fetches no URLs. Send the picture inline, as base64 data.")
-    return picture_from_base64(data)
-
-
-def unsupported_part(kind: str) -> RequestError:
-    return RequestError(f"Content of type {kind[:40]!r} isn't supported. Send text or pictures.")
 
 
 def copies(request: Request, count: int) -> list[Request]:
@@ -118,36 +164,3 @@ def copies(request: Request, count: int) -> list[Request]:
     seed = request.sampling.seed
     seeds = (None if seed is None else seed + index for index in range(count))
     return [replace(request, sampling=replace(request.sampling, seed=each)) for each in seeds]
-
-
-def answer_logprobs(scores: Iterable[Score]) -> list[Json]:
-    def entry(piece: bytes, logprob: float | None) -> Json:
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    return [
-        {
-            **entry(score.piece, score.logprob),
-            "top_logprobs": [entry(other.piece, other.logprob) for other in score.top],
-        }
-        for score in scores
-        if score.in_answer
-    ]
-
-
-def timings(finishes: Sequence[Finish]) -> Json:
-    """As llama-server reports them, with the exact finish cause and the expert hit rate besides."""
-    read = sum(finish.prompt_tokens - finish.cached_tokens for finish in finishes)
-    reading, writing = (max(getattr(f, name) for f in finishes) for name in ("prompt_seconds", "output_seconds"))
-    return {
-        "cache_n": sum(finish.cached_tokens for finish in finishes),
-        "prompt_n": read,
-        "prompt_ms": reading * 1000,
-        "prompt_per_second": read / reading if reading else 0,
-        "predicted_n": sum(finish.output_tokens for finish in finishes),
-        "predicted_ms": writing * 1000,
-        "predicted_per_second": sum(finish.tokens_per_second for finish in finishes),
-        "draft_n": sum(finish.drafted_tokens for finish in finishes),
-        "draft_n_accepted": sum(finish.accepted_tokens for finish in finishes),
-        "finish_cause": finishes[0].reason,
-        "expert_hit_rate": finishes[0].expert_hit_rate,
-    }

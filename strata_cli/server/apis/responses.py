@@ -20,8 +20,9 @@ from strata_cli.engine.types.events import (
     Text,
 )
 from strata_cli.engine.types.request import Request
-from strata_cli.server.apis.fields import answer_logprobs, new_id, timings
-from strata_cli.server.apis.responses_input import CUSTOM_INPUT, Body
+from strata_cli.server.apis.replies import answer_logprobs, new_id, timings
+from strata_cli.server.apis.responses_input import Body
+from strata_cli.server.apis.tools import custom_input
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import Writer, frame
 
@@ -32,7 +33,7 @@ _INCOMPLETE = (FinishReason.MAX_TOKENS, FinishReason.REPETITION, FinishReason.CO
 
 class ResponseWriter(Writer):
     def __init__(self, model: str, body: Body) -> None:
-        self._tools = body.declared_tools()
+        self._tools = body.own_tools()
         self._numbers = itertools.count()
         self._output: list[Json] = []
         self._item: Json | None = None  # the last of the output, while it is open
@@ -93,6 +94,8 @@ class ResponseWriter(Writer):
         fields |= {"namespace": tool.namespace} if tool and tool.namespace else {}
         if tool and tool.type == "custom":
             return self._open("custom_tool_call", "ctc_", input="", **fields)
+        if tool and tool.type == "tool_search":
+            return self._open("tool_search_call", "tsc_", call_id=fields["call_id"], execution="client", arguments={})
         return self._open("function_call", "fc_", arguments="", **fields)
 
     def _close(self, status: str) -> Iterator[str]:
@@ -109,14 +112,15 @@ class ResponseWriter(Writer):
             if item["type"] == "message":
                 self._scores = []
         elif status != "completed":  # Codex runs whatever call it is told is done
-            item["arguments" if "arguments" in item else "input"] = text
+            item |= {"arguments": text} if item["type"] == "function_call" else {}
             return
         elif item["type"] == "function_call":
             item["arguments"] = text
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=text)
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = parse_json(text)
         else:
-            given = parse_json(text).get(CUSTOM_INPUT)
-            item["input"] = given if isinstance(given, str) else text
+            item["input"] = custom_input(text)
             yield self._item_event("custom_tool_call_input.delta", delta=item["input"])
             yield self._item_event("custom_tool_call_input.done", input=item["input"])
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)

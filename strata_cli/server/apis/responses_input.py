@@ -1,33 +1,73 @@
 """The body of POST /v1/responses."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Literal
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from strata_cli.base.errors import RequestError
-from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import Json, Message, Role, Tool, ToolCall, Turn
-from strata_cli.server.apis.fields import (
-    MAX_TOOLS,
-    Conversing,
-    Count,
-    Lenient,
-    ToolName,
-    make_tool,
-    picture_from_url,
-    unsupported_part,
-)
+from strata_cli.server.apis.content import Part, as_text, file_parts, opaque_unless, picture_part, unknown_part
+from strata_cli.server.apis.fields import Conversing, Count, Effort, Items, Lenient
+from strata_cli.server.apis.tools import Choice, Mode, Toolbox, ToolName, custom_arguments, custom_tool, function_tool
 
-# A custom tool takes free text. To the model it is a function with one string.
-CUSTOM_INPUT = "input"
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
+_SEARCH = "tool_search"  # the type of the tool that finds deferred ones, and its name to the model
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_ITEMS = ("message", "reasoning", "additional_tools", "configuration_update", *_CALLS, *_OUTPUTS)
+_REFUSED_ITEMS = {
+    "item_reference": "This server stores no items to refer to. Send the whole history, with store: false.",
+    "compaction_trigger": "compaction_trigger isn't supported. Ask the model for a summary in a message.",
+}
 
 
 def _full_name(namespace: str, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class _Grammar(Lenient):
+    syntax: str = ""
+    definition: str = ""
+
+
+class DeclaredTool(Lenient):
+    type: str
+    name: ToolName = ""
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+    defer_loading: bool = False
+    execution: str = "server"
+    format: _Grammar | None = None
+    tools: "Items[DeclaredTool]" = Field(default_factory=list)
+    namespace: str = ""
+
+    @property
+    def is_own(self) -> bool:
+        return self.type in ("function", "custom") or (self.type == _SEARCH and self.execution == "client")
+
+    @property
+    def full_name(self) -> str:
+        """As the model knows it."""
+        return _full_name(self.namespace, self.name) if self.type in ("function", "custom") else self.type
+
+    def read(self) -> Tool:
+        if not self.name and self.type != _SEARCH:
+            raise RequestError(f"A tool of type {self.type} has no name. On this API it goes beside the type.")
+        if self.type != "custom":
+            return function_tool(self.full_name, self.description, self.parameters, self.strict)
+        grammar = self.format or _Grammar()
+        return custom_tool(self.full_name, self.description, grammar.syntax, grammar.definition)
+
+
+def _flattened(tools: Iterable[DeclaredTool]) -> Iterator[DeclaredTool]:
+    for tool in tools:
+        if tool.type == "namespace":
+            inherited = {"namespace": tool.name} | ({"defer_loading": True} if tool.defer_loading else {})
+            yield from _flattened(inner.model_copy(update=inherited) for inner in tool.tools)
+        else:
+            yield tool
 
 
 class _Part(Lenient):
@@ -35,136 +75,161 @@ class _Part(Lenient):
     text: str = ""
     refusal: str = ""
     image_url: str = ""
+    filename: str = ""
+    file_data: str = ""
 
-    def read(self) -> str | Picture:
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, data: Any) -> Any:
+        known = ("input_text", "output_text", "refusal", "input_image", "input_file")
+        return {"type": "input_text", "text": data} if isinstance(data, str) else opaque_unless(data, known)
+
+    def read(self) -> list[Part]:
         if self.type == "input_image":
-            return picture_from_url(self.image_url)
-        if self.type.endswith("text") or self.type == "refusal":
-            return self.text or self.refusal
-        raise unsupported_part(self.type)
+            return [picture_part(self.image_url)]
+        if self.type == "input_file":
+            return file_parts(self.filename, self.file_data)
+        is_text = self.text or self.type.endswith("text") or self.type == "refusal"
+        return [self.text or self.refusal if is_text else unknown_part(self.type)]
 
 
-def _parts(content: str | list[_Part]) -> list[str | Picture]:
-    return [content] if isinstance(content, str) else [part.read() for part in content]
+def _parts(content: str | list[_Part] | Json) -> list[Part]:
+    return [part for each in content for part in each.read()] if isinstance(content, list) else [as_text(content)]
 
 
 class _Item(Lenient):
     type: str = "message"
     role: Literal["user", "assistant", "system", "developer"] = "user"
-    content: str | list[_Part] = ""
-    summary: list[_Part] = Field(default_factory=list)
+    content: str | Items[_Part] = ""
+    summary: Items[_Part] = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str = ""
-    arguments: str | Json = ""
+    arguments: Any = ""
     input: str = ""
-    output: str | list[_Part] = ""
+    output: str | Items[_Part] | Json = ""
+    tools: Items[DeclaredTool] = Field(default_factory=list)
+    reasoning: Effort | None = None
+    record: str = ""
 
-    def read(self) -> Message | None:
-        if self.type == "message":
-            role: Role = "system" if self.role == "developer" else self.role
-            return Message(role, _parts(self.content))
-        if self.type == "reasoning":
-            return Message("assistant", reasoning="".join(map(str, _parts(self.content or self.summary))))
-        if self.type in ("function_call", "custom_tool_call"):
-            given = self.arguments if self.type == "function_call" else {CUSTOM_INPUT: self.input}
-            arguments = given if isinstance(given, str) else json.dumps(given)
-            return Message(
-                "assistant", calls=[ToolCall(_full_name(self.namespace, self.name), arguments, self.call_id)]
-            )
-        if self.type in ("function_call_output", "custom_tool_call_output"):
-            return Message("tool", _parts(self.output), call_id=self.call_id)
-        if self.type == "item_reference":
-            raise RequestError("This server stores no items to refer to. Send the whole history, with store: false.")
-        return None  # what a hosted tool did
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") is None and data.keys() <= {"id", "type"}:
+            return {"type": "item_reference"}
+        if (
+            isinstance(data, dict)
+            and data.get("type") == "configuration_update"
+            and (data.get("tools") or data.get("text"))
+        ):
+            raise RequestError("A configuration_update can only change the effort. Set tools and text on the request.")
+        return opaque_unless(data, _ITEMS)
 
+    def _call(self) -> ToolCall:
+        name = _SEARCH if self.type == "tool_search_call" else _full_name(self.namespace, self.name)
+        arguments = custom_arguments(self.input) if self.type == "custom_tool_call" else as_text(self.arguments)
+        return ToolCall(name, arguments, self.call_id)
 
-class _Grammar(Lenient):
-    definition: str = ""
+    def _load_tools(self, toolbox: Toolbox) -> list[Part]:
+        return [toolbox.load(tool.read()) for tool in _flattened(self.tools) if tool.is_own]
 
-
-class DeclaredTool(Lenient):
-    type: str
-    name: ToolName = "hosted"
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-    format: _Grammar = _Grammar()
-    tools: "list[DeclaredTool]" = Field(default_factory=list)
-    namespace: str = ""
-
-    def flattened(self) -> "Iterator[DeclaredTool]":
-        if self.type in ("function", "custom"):
-            yield self
-        for inner in self.tools if self.type == "namespace" else ():
-            yield from inner.model_copy(update={"namespace": self.name}).flattened()
-
-    def read(self) -> Tool:
-        name = _full_name(self.namespace, self.name)
-        if self.type == "function":
-            return make_tool(name, self.description, self.parameters, self.strict)
-        grammar = f"\n\nThe input follows this grammar:\n{self.format.definition}" if self.format.definition else ""
-        return Tool(name, self.description + grammar, _CUSTOM_PARAMETERS)
-
-
-class _NamedChoice(Lenient):
-    name: str
-    namespace: str = ""
+    def read(self, toolbox: Toolbox) -> Message:
+        match self.type:
+            case "message":
+                role: Role = "system" if self.role == "developer" else self.role
+                return Message(role, _parts(self.content))
+            case "reasoning":
+                return Message("assistant", reasoning="".join(map(str, _parts(self.content or self.summary))))
+            case "tool_search_output":
+                return Message("tool", self._load_tools(toolbox) or ["No tool was found."], call_id=self.call_id)
+            case "additional_tools" | "configuration_update":
+                return Message("system", self._load_tools(toolbox))
+            case kind if kind in _CALLS:
+                return Message("assistant", calls=[self._call()])
+            case kind if kind in _OUTPUTS:
+                return Message("tool", _parts(self.output), call_id=self.call_id)
+            case kind if kind in _REFUSED_ITEMS:
+                raise RequestError(_REFUSED_ITEMS[kind])
+            case kind if kind.endswith("_call"):  # of a hosted or built-in tool
+                return Message("assistant", [self.record])
+        is_legible = self.type.endswith(("_output", "_reminder"))
+        return Message("system", [self.record if is_legible else unknown_part(self.type)])
 
 
-class _Format(Lenient):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: Json = Field(default_factory=dict, alias="schema")
+def _joined(items: list[Message]) -> Message:
+    """One turn of the assistant's arrives as several items."""
+    parts, calls = [part for item in items for part in item.parts], [call for item in items for call in item.calls]
+    return Message("assistant", parts, "".join(item.reasoning for item in items), calls)
 
 
-class _TextOptions(Lenient):
-    format: _Format = _Format()
+class _ToolChoice(DeclaredTool):
+    type: str = "function"
+    mode: Mode = "auto"
+
+    def read_choice(self, declared: Iterable[DeclaredTool]) -> Choice:
+        if self.type != "allowed_tools":
+            return Choice("required", self.full_name)
+        spaces = {tool.name for tool in self.tools if tool.type == "namespace" and not tool.tools}
+        allowed = [*_flattened(self.tools), *(tool for tool in declared if tool.namespace in spaces)]
+        return Choice(self.mode, allowed=frozenset(tool.full_name for tool in allowed))
+
+
+class _CacheOptions(Lenient):
+    prewarm: bool = False
 
 
 class Body(Conversing):
-    input: str | Annotated[list[_Item], Field(min_length=1)]
+    input: str | Annotated[Items[_Item], Field(min_length=1)]
     instructions: str = ""
-    max_output_tokens: Count | None = None
-    stop: str | list[str] = Field(default_factory=list)
-    tools: Annotated[list[DeclaredTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
+    tools: Items[DeclaredTool] = Field(default_factory=list)
+    tool_choice: Mode | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: _TextOptions = _TextOptions()
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     top_logprobs: Count = 0
-    previous_response_id: str = ""
-    conversation: object = None
+    prompt_cache_options: _CacheOptions = _CacheOptions()
 
-    def declared_tools(self) -> dict[str, DeclaredTool]:
-        """By the name that the model knows each by."""
-        return {_full_name(tool.namespace, tool.name): tool for outer in self.tools for tool in outer.flattened()}
+    @property
+    def cap(self) -> int | None:
+        if self.prompt_cache_options.prewarm:
+            return 0
+        return super().cap if self.max_output_tokens is None else self.max_output_tokens
 
-    def _messages(self) -> list[Message]:
-        """One turn of the assistant's arrives as several items."""
-        messages = [Message("system", [self.instructions])]
-        items = [_Item(content=self.input)] if isinstance(self.input, str) else self.input
-        for message in filter(None, (item.read() for item in items)):
-            last = messages[-1]
-            if last.role == message.role == "assistant":
-                parts, calls = [*last.parts, *message.parts], [*last.calls, *message.calls]
-                messages[-1] = replace(last, parts=parts, reasoning=last.reasoning + message.reasoning, calls=calls)
+    @property
+    def _items(self) -> list[_Item]:
+        return [_Item(content=self.input)] if isinstance(self.input, str) else self.input
+
+    def own_tools(self) -> dict[str, DeclaredTool]:
+        """Those that the history defines too, by the name that the model knows each by."""
+        declared = [*self.tools, *(tool for item in self._items for tool in item.tools)]
+        return {tool.full_name: tool for tool in _flattened(declared) if tool.is_own}
+
+    def _toolbox(self) -> Toolbox:
+        toolbox = Toolbox()
+        for tool in _flattened(self.tools):
+            if tool.is_own:
+                toolbox.declare(tool.read(), deferred=tool.defer_loading)
             else:
-                messages.append(message)
+                toolbox.declare_hosted(tool.type)
+        if _SEARCH not in self.own_tools():
+            toolbox.list_deferred()
+        return toolbox
+
+    def _messages(self, toolbox: Toolbox) -> list[Message]:
+        messages = [Message("system", [self.instructions])]
+        for role, run in groupby((item.read(toolbox) for item in self._items), lambda message: message.role):
+            items = list(run)
+            messages += [_joined(items)] if role == "assistant" else items
         return messages
 
     def turn(self) -> Turn:
-        if self.previous_response_id or self.conversation:
-            raise RequestError("This server keeps no conversations. Send the whole history as input.")
-        choice, shape = self.tool_choice, self.text.format
+        toolbox, given = self._toolbox(), self.tool_choice
+        messages = self._messages(toolbox)
+        choice = Choice(given) if isinstance(given, str) else given.read_choice(self.own_tools().values())
+        efforts = [item.reasoning.effort for item in self._items if item.reasoning]
         return Turn(
-            messages=self._messages(),
-            tools=[tool.read() for tool in self.declared_tools().values()],
-            tool_choice=choice if isinstance(choice, str) else "required",
-            named_tool=None if isinstance(choice, str) else _full_name(choice.namespace, choice.name),
+            messages=messages,
             parallel_calls=self.parallel_tool_calls,
-            schema=None if shape.type == "text" else shape.definition or {"type": "object"},
-            max_tokens=self.max_output_tokens,
-            stops=[self.stop] if isinstance(self.stop, str) else self.stop,
             logprobs=self.top_logprobs if "message.output_text.logprobs" in self.include else None,
-            **self.turn_options(),
+            **toolbox.turn_options(choice, messages),
+            **self.turn_options(efforts[-1] if efforts else None),
         )
