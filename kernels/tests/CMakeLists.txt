@@ -1,7 +1,14 @@
-# Built and run by tests/native in the Python suite, which knows where ggml's libraries and headers are.
+# Built and run by the Python suite, which knows where ggml's libraries and headers are.
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER tests EXCLUDE REGEX abi_test) # it is compiled against ggml's own headers
 add_executable(kernel_tests main.cpp ${tests})
-target_include_directories(kernel_tests BEFORE PRIVATE cuda_shim)
 target_compile_options(kernel_tests PRIVATE -fno-strict-aliasing)
 target_link_libraries(kernel_tests PRIVATE strata_objects)
+
+add_executable(gpu_tests gpu/engine_test.cpp gpu/device.cpp)
+target_link_libraries(gpu_tests PRIVATE strata_objects)
+
+add_library(strata_test_device MODULE gpu/module.cpp gpu/device.cpp ../gpu/abi.cpp ../ggml/host.cpp)
+target_include_directories(strata_test_device PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(strata_test_device PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(strata_test_device PROPERTIES PREFIX "")

@@ -23,6 +23,7 @@ def bench(
 ) -> None:
     """Measure Strata side by side with stock llama.cpp."""
     import json
+    from dataclasses import asdict
 
     from strata_cli.bench import calibration, report, session
     from strata_cli.chat.chat_model import find_model
@@ -31,8 +32,8 @@ def bench(
     reporter = TerminalReporter()
     spec = find_model(model, engine, reporter)
     if calibrate:
-        result = calibration.calibrate(spec, reporter, thorough=True)
-        print(json.dumps(result.as_json(), indent=2) if as_json else result.describe())
+        result = calibration.calibrate(spec, reporter)
+        print(json.dumps(asdict(result), indent=2) if as_json else calibration.describe(result))
         return
     results = session.run_benchmark(spec, against, rounds, only, reporter)
     if as_json:

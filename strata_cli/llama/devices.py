@@ -1,11 +1,12 @@
 """The GPUs that llama.cpp can use: this computer's, and other computers' over RPC."""
 
 import ctypes
+import os
 import socket
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from strata_cli.base.errors import EngineError
-from strata_cli.llama.library import Library
+from strata_cli.llama.library import Library, take_error
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 
 _GPU, _INTEGRATED_GPU = 1, 2
@@ -30,6 +31,9 @@ def _add_rpc_server(library: Library, endpoint: str) -> None:
 
 def find_devices(library: Library, rpc: str | None) -> tuple[Machine, list[c_void_p]]:
     """The machine, and ggml's handle for each of its GPUs. Call it once in a process."""
+    path = os.environ.get("GGML_BACKEND_PATH")  # ggml's own variable, for a backend that was built apart from it
+    if path and not library.call("ggml_backend_load", c_void_p, os.fsencode(path)):
+        raise EngineError(f"Can't load the ggml backend {path}: {take_error()}.\nCorrect or unset GGML_BACKEND_PATH.")
     for endpoint in rpc.split(",") if rpc else ():
         _add_rpc_server(library, endpoint)
     found: dict[str, tuple[Gpu, c_void_p]] = {}

@@ -6,22 +6,26 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from strata_cli.base.errors import EngineError
-from strata_cli.base.sampling import recommended_sampling
 from strata_cli.llama.devices import find_devices
 from strata_cli.llama.draft_head import load_head
 from strata_cli.llama.expert_tiers import ExpertTiers
+from strata_cli.llama.gpu_engine import GpuEngine, why_unavailable
+from strata_cli.llama.gpu_start import GpuStart, Loaded, OtherEngineError
 from strata_cli.llama.grammar import Grammars
+from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import Library, allocations, llama
 from strata_cli.llama.loader import Loader
+from strata_cli.llama.measurer import Measurer
+from strata_cli.llama.support import types_without_kernel
 from strata_cli.llama.threads import ThreadPool
 from strata_cli.llama.vision import Projector
 from strata_cli.llama.vocabulary import Vocabulary
 from strata_cli.planning.machine import Machine
-from strata_cli.planning.plan import Part, Plan, make_plan
+from strata_cli.planning.plan import RAM, Part, Plan, make_plan
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
-_SHRINKS = (0.85, 0.85, 0.7, 0.5, None)  # of the memory that the plan took, after each failed allocation
+_SHRINKS = (0.85, 0.85, 0.7, 0.5)  # of the memory that the plan took, after each failed allocation
 
 
 def _shrunk(machine: Machine, plan: Plan, share: float, reserve: int) -> Machine:
@@ -35,7 +39,8 @@ def _shrunk(machine: Machine, plan: Plan, share: float, reserve: int) -> Machine
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, progress: Callable[[float], None]) -> None:
+    def __init__(self, spec: ModelSpec, progress: Callable[[float], None], *, recalibrate: bool = False) -> None:
+        """`recalibrate` checks and times the GPU's engines thoroughly, whatever is remembered of them."""
         self._spec, self._progress = spec, progress
         self._library = Library()
         self._notices: list[str] = []
@@ -44,13 +49,16 @@ class Model:
         machine, self._devices = find_devices(self._library, spec.options.rpc)
         self._gpus = machine.gpu_descriptions
         self._pool = ThreadPool(self._library, self.kernels, spec.options.threads or machine.cores)
+        self._spec = with_usable_head(spec)
+        if self._spec.head_problem:
+            self._notices.append(f"No draft head: {self._spec.head_problem}.")
+        unavailable = why_unavailable(self.kernels, self._devices)
+        self.gpu_start = GpuStart(self._spec, self._gpus, unavailable, self._notices.append, afresh=recalibrate)
         self._load_what_fits(machine)
-        self.tiers.warm(progress)
         if self.kernels:
             self.kernels.take_attention()
-        self.vocabulary = Vocabulary(self._handle)
         self.grammars = Grammars(self.vocabulary)
-        self.default_sampling = recommended_sampling(spec.shards.header.metadata)
+        self.default_sampling = spec.sampling
         self.recurrent = llama.llama_model_is_recurrent(self._handle) or llama.llama_model_is_hybrid(self._handle)
         self.rewinds = not self.recurrent and not llama.llama_model_n_swa(self._handle)
         self.draft_tokens = llama.llama_n_rs_seq(self.context.handle) if self.recurrent else self.plan.draft_tokens
@@ -66,17 +74,20 @@ class Model:
             return None
 
     def _load_what_fits(self, machine: Machine) -> None:
-        options = self._spec.options
-        for share in _SHRINKS:
-            self.plan = make_plan(self._spec.shape, machine, options)
+        options, shrinks = self._spec.options, iter(_SHRINKS)
+        while True:
+            with Measurer(self._spec, self._library, self._devices) as measure:
+                self.plan = make_plan(self._spec.shape, machine, options, measure, in_stream=self.gpu_start.in_stream)
             allocations.clear()
             try:
                 with ExitStack() as undo:
                     self._load(undo)
                     undo.pop_all()
                 return
+            except OtherEngineError:
+                continue
             except EngineError as error:
-                if share is None or "alloc" not in str(error):
+                if "alloc" not in str(error) or not (share := next(shrinks, None)):
                     raise
                 self._notices.append("Memory ran out while loading, so Strata is using less than it planned to.")
                 machine = _shrunk(machine, self.plan, share, options.vram_reserve_mib * 2**20)
@@ -85,26 +96,33 @@ class Model:
     def _load(self, undo: ExitStack) -> None:
         spec, plan = self._spec, self.plan
         with_head = bool(spec.shape.draft_layers and plan.draft_tokens)
-        loader = Loader(spec, plan, self._devices, self._host_buffer_type(), self._pool, self._progress)
+        engine = GpuEngine(spec, plan, self.kernels, self._devices) if plan.in_stream and self.kernels else None
+        host_type = self._host_buffer_type()
+
+        def expert_type(layer: int) -> int:
+            return (engine and engine.buffer_type(layer)) or host_type
+
+        loader = Loader(spec, plan, self._devices, expert_type, self._pool, self._progress)
         self._kept_alive.append(loader)
         self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
+        self.vocabulary = Vocabulary(self._handle)
         self.tiers = ExpertTiers(spec, plan, self.kernels, self._notices.append)
         undo.callback(self.tiers.close)
-        parameters = loader.context_parameters()
-        parameters.n_rs_seq = plan.draft_tokens if spec.shape.recurrent else 0
-        if self.tiers.gpu_engine == "llama":
-            parameters.moe_cache_size = plan.size(Part.EXPERT_CACHE)
-            parameters.moe_cache_cpu_share = 1 - plan.pcie_frac
-        self.context = loader.open_context(self._handle, parameters, undo)
+        self.tiers.warm(self._progress, engine.first_held(self.tiers.profile) if engine else None)
+        loaded = Loaded(loader, self._handle, self.vocabulary, self.tiers, engine)
+        self.context, self.plan = self.gpu_start.open(loaded, undo)
         self.head = load_head(loader, self._handle, self.context, undo) if with_head else None
         self.projector = None
         if spec.projector:
-            self.projector = Projector(spec.projector, self._handle, plan.threads, use_gpu=plan.gpu_layers > 0)
+            self.projector = Projector(
+                spec.projector, self._handle, plan.threads, use_gpu=not plan.size(Part.PROJECTOR, RAM)
+            )
 
     def _host_buffer_type(self) -> int:
         """Pinned memory if the plan has it. Asked for the CPU's, llama.cpp picks the best, and Strata's is first."""
         call = self._library.call
-        pinned = self.plan.pinned and call("ggml_backend_dev_host_buffer_type", ctypes.c_void_p, self._devices[0])
+        is_pinned = self.plan.pinned and not self.plan.in_stream
+        pinned = is_pinned and call("ggml_backend_dev_host_buffer_type", ctypes.c_void_p, self._devices[0])
         return int(pinned or call("ggml_backend_cpu_buffer_type", ctypes.c_void_p))
 
     def info(self) -> ModelInfo:
@@ -122,4 +140,6 @@ class Model:
             eos_text=vocabulary.decode([vocabulary.eos]),
             sees_pictures=self.projector is not None,
             drafts_with_head=self.head is not None,
+            head_problem=self._spec.head_problem,
+            types_without_kernel=types_without_kernel(self._spec, self.kernels),
         )

@@ -65,7 +65,7 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers(build, part):
     run_tests(sanitized(build, "address,undefined"), part)
 
 
-def test_swaps_and_disk_reads_race_compute_cleanly_under_thread_sanitizer(build):
+def test_disk_reads_race_compute_cleanly_under_thread_sanitizer(build):
     run_tests(sanitized(build, "thread"), "tiers")
 
 
@@ -90,43 +90,3 @@ def test_compiles_for_arm(build):
     assert "ggml_backend_init" in call(
         "aarch64-linux-gnu-nm", "-D", build("arm", "strata_kernels", *options) / "strata_kernels.so"
     )
-
-
-def test_compiles_for_every_cuda_generation_and_refuses_without_a_card(build, tiny):
-    needs("nvcc")
-    folder = build("cuda", "strata_kernels", "-DSTRATA_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120")
-    script = f"""
-import ctypes, pathlib
-from strata_cli.llama import kernels, library
-from strata_cli.packs.header import read_header
-kernels.find_library = lambda: pathlib.Path({str(folder / "strata_kernels.so")!r})
-loaded = kernels.Kernels(library.Library())
-tensor = next(tensor for tensor in read_header(pathlib.Path({str(tiny)!r})).tensors if "exps" in tensor.name)
-for role in range(3):
-    loaded.describe_experts(0, role, {str(tiny)!r}, 0, tensor, 1)
-loaded.assign_layer(0, 0, 2**20, [0] * 8)
-print(loaded.open_gpu_tier(1))
-"""
-    assert "CUDA failed to select the GPU" in call(
-        sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    )
-
-
-def test_the_gpu_check_passes_on_the_host(tmp_path):
-    from strata_cli.llama.library import llama
-
-    includes = (f"-I{KERNELS}/tests/cuda_shim", f"-I{KERNELS}")
-    sources = (KERNELS / name for name in ("cuda/check.cu", "tiers/slot_table.cpp", "ggml/host.cpp"))
-    options = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-pthread", "-x", "c++")
-    call("c++", *options, *includes, *sources, "-ldl", "-o", tmp_path / "check")
-    output = call(tmp_path / "check", 2, env=os.environ | {"LD_PRELOAD": str(llama._base_path / "libggml.so")})
-    assert output.count(" ok\n") == 26 and "IQ1_M" in output
-
-
-def test_the_gpu_check_builds_as_documented_and_refuses_without_a_card(tmp_path):
-    line = re.search(rf"^{needs('nvcc')} .*", (ROOT / "docs/gpu.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
-    command = line.partition(" -o ")[0].replace("-arch=native", "-arch=sm_75").split()
-    call(*command, "-o", tmp_path / "check", cwd=ROOT)
-    without_card = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run([tmp_path / "check"], capture_output=True, text=True, env=without_card, check=False)
-    assert result.returncode == 2 and "CUDA failed to select the GPU" in result.stderr

@@ -1,0 +1,64 @@
+// Finds the expert blocks in a graph by the flow of data alone, so that a block of any shape can be divided.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "gpu/layer.h"
+
+namespace strata::gpu {
+
+// The layer whose experts a node multiplies by, or null.
+using FindLayer = std::function<Layer*(const Tensor* node)>;
+
+struct Block {
+    Layer* layer;
+    int first, last;             // indices of the first product, and of the node that has each route's result
+    std::vector<Tensor*> nodes;  // the products, and what depends on them up to that node
+    std::vector<Tensor*> products;
+    Tensor* ids;
+    bool closed;  // whether nothing later reads any of the nodes but the last
+
+    int used() const { return int(ids->ne[0]); }
+    int tokens() const { return int(ids->ne[1]); }
+    bool has(const Tensor* node) const { return std::find(nodes.begin(), nodes.end(), node) != nodes.end(); }
+};
+
+std::vector<Block> find_blocks(const Graph& graph, const FindLayer& layer_of);
+
+// Before allocation: has a block's inputs computed ahead of it, and a shared expert right after it, where it runs
+// while the CPU works.
+void reorder(Graph& graph, const Block& block);
+
+// The first node after the block that reads its result, or `end`.
+int first_reader(const Graph& graph, const Block& block, int end);
+
+// Calls `visit` for every tensor of the whole graph, of which the scheduler has given this part, and for its sources.
+void visit_whole(const Graph& part, const std::function<void(const Tensor*)>& visit);
+
+// Where ggml keeps a tensor's use count, or would.
+size_t hash_slot(const ggml::HashSet& set, const Tensor* tensor);
+
+// Nodes for ggml to run. It keeps a CUDA graph for each first node, and replays that while the uid is the same.
+struct Piece {
+    int first, end;
+    uint64_t uid;
+};
+
+using Compute = Status (*)(Backend*, Graph*);
+
+// Throws std::runtime_error.
+void run_piece(Compute compute, Backend* backend, const Graph& graph, Piece piece);
+
+// For as long as it lives, a block's products read other weights, and other ids if there are any.
+class Redirection {
+public:
+    Redirection(const Block& block, std::vector<Tensor>& weights, Tensor* ids);
+    Redirection(const Redirection&) = delete;
+    ~Redirection();
+
+private:
+    std::vector<std::pair<Tensor**, Tensor*>> saved_;
+};
+
+}  // namespace strata::gpu

@@ -1,0 +1,122 @@
+#include "gpu/cache.h"
+
+#include <utility>
+
+namespace strata::gpu {
+namespace {
+
+using Layers = std::deque<Layer>::iterator;
+
+// Room for the slots that one token needs, however more of them would come to be aligned.
+size_t least_bytes(Layers first, Layers end) {
+    size_t bytes = 0;
+    for (; first != end; ++first) bytes += first->bytes_for(first->used) + kMostStacks * aligned(1);
+    return bytes;
+}
+
+size_t largest_layer(const std::deque<Layer>& layers) {
+    size_t bytes = 0;
+    for (const Layer& layer : layers) bytes = std::max(bytes, layer.bytes_for(layer.experts));
+    return bytes;
+}
+
+// Gives each layer the same share of its experts. What rounding leaves over goes to the next.
+void divide(Span span, Layers first, Layers end) {
+    const auto wanted = [](const Layer& layer) { return double(layer.experts - layer.used) * layer.expert_bytes(); };
+    double all = 1, owed = 0;
+    for (auto layer = first; layer != end; ++layer) all += wanted(*layer);
+    const double share = double(span.size - least_bytes(first, end)) / all;
+    for (auto layer = first; layer != end; ++layer) {
+        owed += share * wanted(*layer);
+        const int more = int(std::min<double>(layer->experts - layer->used, owed / layer->expert_bytes()));
+        owed -= double(more) * layer->expert_bytes();
+        layer->start = span.start;
+        layer->slots = layer->used + more;
+        span.start += layer->region().size;
+    }
+}
+
+}  // namespace
+
+Cache::Cache(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver, Report& report)
+    : layers_(std::move(layers)),
+      budget_(budget),
+      report_(report),
+      staging_bytes_(largest_layer(layers_)),
+      memory_(Memory::on_device(upload_stream->device,
+                                std::max({budget.own, staging_bytes_, least_bytes(layers_.begin(), layers_.end())}))),
+      uploader_(upload_stream, memory_, report),
+      driver_(make_driver(memory_.data())),
+      swapper_(uploader_, *driver_, report) {
+    lay_out();
+}
+
+Layer* Cache::layer_of(const Tensor* weights) {
+    const auto has_it = [weights](const Layer& layer) { return layer.stack_of(weights) >= 0; };
+    const auto found = std::find_if(layers_.begin(), layers_.end(), has_it);
+    return found == layers_.end() ? nullptr : &*found;
+}
+
+// The last layer, which is the draft head's if there is one, stays out of the tail: it runs between the model's
+// batches.
+void Cache::lay_out() {
+    forget_all();
+    const double tail_share = double(tail_.size) / double(tail_.size + budget_.own + 1);
+    auto middle = layers_.begin() + std::min<size_t>(std::lround(tail_share * layers_.size()), layers_.size() - 1);
+    while (least_bytes(layers_.begin(), middle) > tail_.size) --middle;
+    divide(tail_, layers_.begin(), middle);
+    divide({memory_.data(), std::max(budget_.own, least_bytes(middle, layers_.end()))}, middle, layers_.end());
+    ++layout_;
+}
+
+void Cache::share(Span compute_buffer, size_t extent, bool long_batch) {
+    const bool is_new = compute_buffer.start != compute_buffer_.start || compute_buffer.size != compute_buffer_.size;
+    const Span taken{compute_buffer.start, extent};
+    if (is_new || (!long_batch && taken.overlaps(tail_))) {
+        size_t kept = compute_buffer.size - std::min(compute_buffer.size, budget_.tail);
+        if (!long_batch && extent > kept) kept = extent + extent / 4;  // so that it needn't happen again soon
+        kept = std::min(aligned(kept), compute_buffer.size);
+        compute_buffer_ = compute_buffer;
+        const Span tail{compute_buffer.start + kept, compute_buffer.size - kept};
+        if (std::exchange(tail_, tail).size || tail.size) lay_out();
+    }
+    lend(taken);
+}
+
+void Cache::lend(Span span) {
+    swapper_.drain();
+    for (Layer& layer : layers_) {
+        if (!layer.filled || !layer.region().overlaps(span)) continue;
+        layer.table.clear();
+        layer.filled = false;
+    }
+}
+
+void Cache::forget_all() {
+    swapper_.drain();
+    for (Layer& layer : layers_) {
+        layer.table.clear();
+        layer.filled = false;
+    }
+}
+
+std::vector<uint8_t*> Cache::lend_staging() {
+    std::vector<uint8_t*> places{memory_.data()};
+    if (memory_.size() >= 2 * staging_bytes_) places.push_back(memory_.data() + staging_bytes_);
+    lend({memory_.data(), places.size() * staging_bytes_});
+    return places;
+}
+
+void Cache::refill(const std::vector<Layer*>& layers) {
+    if (std::all_of(layers.begin(), layers.end(), [](const Layer* layer) { return layer->filled; })) return;
+    swapper_.drain();
+    for (Layer* layer : layers) {
+        if (std::exchange(layer->filled, true)) continue;
+        memory_.clear(layer->region());
+        report_.fail(uploader_.start(*layer, layer->table.fill(layer->slots), layer->start, layer->slots));
+        report_.count(kRefills);
+    }
+    api().synchronize(uploader_.stream());
+}
+
+}  // namespace strata::gpu

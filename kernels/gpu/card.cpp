@@ -1,0 +1,173 @@
+#include "gpu/card.h"
+
+#include <utility>
+
+#include "ggml/host.h"
+
+namespace strata::gpu {
+namespace {
+
+// ggml's callbacks carry no user data. Never destroyed, since threads may outlive the exit handlers.
+struct Cards {
+    std::map<Device*, Card*> by_device;
+    Settings settings;
+    Report report;
+};
+
+Cards& cards() {
+    static Cards* const made = new Cards;
+    return *made;
+}
+
+template <class Handle>
+Card& card_in(Handle* handle) {
+    return *static_cast<Card*>(handle->context);
+}
+
+Buffer* retyped(Buffer* buffer, BufferType* type) {
+    if (buffer) buffer->buft = type;
+    return buffer;
+}
+
+// An exception can't be thrown through ggml.
+template <class Action>
+Status logging_failure(Action action) {
+    try {
+        return action();
+    } catch (const std::exception& error) {
+        api().log(kErrorLevel, "Strata's GPU engine failed: %s\n", error.what());
+        return kFailed;
+    }
+}
+
+}  // namespace
+
+MakeDriver driver_for(Device* device) {
+    ggml::Registry* registry = device->reg;
+    if (device->get_type(device) != ggml::DeviceType::Gpu) return nullptr;
+#ifdef STRATA_CUDA
+    if (std::strcmp(registry->get_name(registry), "CUDA") == 0) return make_cuda_driver;
+#endif
+    if (!registry->get_proc_address) return nullptr;
+    return reinterpret_cast<MakeDriver>(registry->get_proc_address(registry, kDriverExtension));
+}
+
+Card& Card::of(Device* device) {
+    Card*& card = cards().by_device[device];
+    return card ? *card : *(card = new Card(device));
+}
+
+Settings& Card::settings() { return cards().settings; }
+
+Report& Card::report() { return cards().report; }
+
+void Card::close_all() {
+    for (const auto& [device, card] : cards().by_device) {
+        card->engine_.reset();
+        card->layers_.clear();
+        card->files_.clear();
+    }
+    report().failure.clear();
+}
+
+Card::Card(Device* device) : device_(device), stock_device_(*device) {
+    make_buffer_types();
+    device->supports_buft = [](Device* self, BufferType* type) {
+        Card& card = of(self);
+        if (type == &card.pinned_type_ || type == &card.pageable_type_) return bool(card.engine_);
+        return card.stock_device_.supports_buft(self, type);
+    };
+    device->init_backend = [](Device* self, const char* parameters) {
+        Card& card = of(self);
+        Backend* backend = card.stock_device_.init_backend(self, parameters);
+        if (backend && card.engine_) card.wrap(*backend);
+        return backend;
+    };
+}
+
+void Card::make_buffer_types() {
+    mapper_ = *ggml::host().device_by_type(ggml::DeviceType::Cpu);
+    mapper_.context = this;
+    mapper_.get_name = mapper_.get_description = [](Device*) { return "StrataExperts"; };
+    mapper_.get_props = [](Device* self, ggml::DeviceProperties* properties) {
+        *properties = {};
+        properties->name = properties->description = self->get_name(self);
+        properties->caps.buffer_from_host_ptr = properties->caps.mmap_support = true;
+    };
+    mapper_.get_buffer_type = [](Device* self) { return &card_in(self).pageable_type_; };
+    mapper_.buffer_from_host_ptr = [](Device* self, void* data, size_t size, size_t) {
+        return retyped(ggml::host().cpu_buffer_from_pointer(data, size), &card_in(self).pageable_type_);
+    };
+
+    pageable_type_ = *ggml::host().cpu_buffer_type();
+    pageable_type_.device = &mapper_;
+    pageable_type_.context = this;
+    pageable_type_.get_name = [](BufferType*) { return "Strata_Mapped"; };
+    pageable_type_.alloc_buffer = [](BufferType* self, size_t size) {
+        return retyped(api().allocate(ggml::host().cpu_buffer_type(), size), self);
+    };
+
+    // In parts of a limited size. One that the system won't pin comes back as ordinary memory, and still serves.
+    pinned_type_ = pageable_type_;
+    size_t (*const largest_part)(BufferType*) = [](BufferType*) { return size_t(2) << 30; };
+    pinned_type_.sizing[kMaxSizeEntry] = reinterpret_cast<void*>(largest_part);
+    pinned_type_.get_name = [](BufferType*) { return "Strata_Pinned"; };
+    pinned_type_.alloc_buffer = [](BufferType* self, size_t size) {
+        Card& card = card_in(self);
+        BufferType* host = api().host_buffer_type(card.device_);
+        Buffer* buffer = api().allocate(host ? host : ggml::host().cpu_buffer_type(), size);
+        const bool is_pinned = buffer && buffer->buft == host;
+        if (!is_pinned) report().count(kUnpinnedBytes, size);
+        return retyped(buffer, card.expert_type(is_pinned));
+    };
+}
+
+void Card::wrap(Backend& backend) {
+    stock_backend_ = backend;
+    backend.graph_compute = [](Backend* self, Graph* graph) {
+        Card& card = of(self->device);
+        if (!card.engine_) return card.stock_backend_.graph_compute(self, graph);
+        return logging_failure([&] { return card.engine_->compute(self, *graph); });
+    };
+    backend.free = [](Backend* self) {
+        Card& card = of(self->device);
+        if (card.engine_) card.engine_->forget(self);
+        card.stock_backend_.free(self);
+    };
+    const Optimize optimize = [](Backend* self, Graph* graph, OptimizeParameters* parameters) {
+        Card& card = of(self->device);
+        if (card.engine_) {
+            logging_failure([&] { return card.engine_->optimize(self, *graph, *parameters), Status::Success; });
+        }
+        // Second, since what ggml keeps alive for its fusions depends on the order.
+        const auto stock = reinterpret_cast<Optimize>(card.stock_backend_.events_and_optimizer[kOptimizeEntry]);
+        if (stock) stock(self, graph, parameters);
+    };
+    backend.events_and_optimizer[kOptimizeEntry] = reinterpret_cast<void*>(optimize);
+}
+
+void Card::add_layer(int number, int used, const std::vector<float>& profile) {
+    layers_.emplace_back(number, std::min(used, int(profile.size())), profile);
+}
+
+void Card::add_stack(const std::string& name, const std::string& path, uint64_t offset, size_t matrix_bytes) {
+    std::vector<Stack>& stacks = layers_.back().stacks;
+    if (stacks.size() == kMostStacks) throw std::runtime_error("a layer's experts have too many matrices");
+    std::shared_ptr<tiers::File>& file = files_[path];
+    if (!file) file = std::make_shared<tiers::File>(path, true);
+    stacks.push_back({name, file, offset, matrix_bytes});
+}
+
+void Card::open(Budget budget) {
+    Backend* upload_stream = stock_device_.init_backend(device_, nullptr);
+    if (!upload_stream) throw std::runtime_error("ggml can't open the GPU");
+    const auto home_of = [this](const Tensor* tensor) {
+        const BufferType* type = tensor->buffer ? tensor->buffer->buft : nullptr;
+        if (type == &pinned_type_) return Engine::Home::Pinned;
+        return type == &pageable_type_ ? Engine::Home::Pageable : Engine::Home::Elsewhere;
+    };
+    engine_ = std::make_unique<Engine>(std::exchange(layers_, {}), budget, upload_stream, driver_for(device_), home_of,
+                                       settings(), report());
+}
+
+}  // namespace strata::gpu

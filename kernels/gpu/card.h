@@ -1,0 +1,49 @@
+// Puts the engine between ggml's scheduler and one of its GPUs, without a change to either.
+//
+// The experts are loaded into host memory under buffer types of the card's own. While an engine is open, the GPU says
+// that it supports those, so the scheduler gives it the whole graph and copies nothing. ggml's function tables are
+// plain structs, and the entries that run, reorder and free are wrapped.
+#pragma once
+
+#include "gpu/engine.h"
+
+namespace strata::gpu {
+
+// Null if the engine can't run on this device.
+MakeDriver driver_for(Device* device);
+
+class Card {
+public:
+    // Made at first use, and kept for good, as ggml's devices are.
+    static Card& of(Device* device);
+    static void close_all();
+
+    static Settings& settings();
+    static Report& report();
+
+    // Pinned memory is copied from the file. Pageable memory is the file's mapping.
+    BufferType* expert_type(bool pinned) { return pinned ? &pinned_type_ : &pageable_type_; }
+
+    // Describes the layers, in the order in which they run, to the next `open`.
+    void add_layer(int number, int used, const std::vector<float>& profile);
+    void add_stack(const std::string& name, const std::string& path, uint64_t offset, size_t matrix_bytes);
+
+    // Contexts that use the experts must be made after `open`, and freed before `close_all`.
+    void open(Budget budget);
+
+private:
+    explicit Card(Device* device);
+    void make_buffer_types();
+    void wrap(Backend& backend);
+
+    Device* device_;
+    Device stock_device_;
+    Backend stock_backend_{};
+    Device mapper_{};  // llama.cpp maps the file only for the default buffer type of a device that can wrap it
+    BufferType pinned_type_{}, pageable_type_{};
+    std::deque<Layer> layers_;
+    std::map<std::string, std::shared_ptr<tiers::File>> files_;
+    std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace strata::gpu

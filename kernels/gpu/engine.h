@@ -1,0 +1,59 @@
+// One GPU's expert engine. It is given the graphs that ggml's scheduler means for the GPU's backends.
+#pragma once
+
+#include "gpu/long_batch.h"
+#include "gpu/short_batch.h"
+
+namespace strata::gpu {
+
+class Engine {
+public:
+    // Whether a tensor is in this GPU's memory for experts, and whether that is pinned.
+    enum class Home { Elsewhere, Pageable, Pinned };
+    using FindHome = std::function<Home(const Tensor*)>;
+
+    // Takes over `upload_stream`, which is one of the GPU's backends as ggml made it.
+    Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver, FindHome home_of,
+           const Settings& settings, Report& report);
+
+    // A new graph is about to be allocated.
+    void optimize(Backend* backend, Graph& graph, const OptimizeParameters& parameters);
+
+    // Throws if the GPU can't go on. Lesser failures go to the report.
+    Status compute(Backend* backend, Graph& graph);
+
+    // The backend is about to be freed, and its compute buffer may be gone.
+    void forget(Backend* backend);
+
+private:
+    // One of the parts into which the scheduler has split a graph.
+    struct Split {
+        std::vector<Block> blocks;
+        bool is_staged;
+        std::unique_ptr<ShortBatches::Program> program;
+    };
+
+    // What is known of the graph that a backend was last given.
+    struct Survey {
+        bool is_done = false, is_long = false;
+        std::map<uint64_t, Split> splits;  // by uid
+    };
+
+    Layer* layer_of(const Tensor* node);
+    std::vector<Block> blocks_in(const Graph& graph);
+    bool is_long(const Graph& graph) const;
+    void share_compute_buffer(const Graph& graph, Buffer* buffer, bool long_batch);
+    Split& split_of(Backend* backend, const Graph& graph);
+
+    Compute compute_;
+    FindHome home_of_;
+    const Settings& settings_;
+    Report& report_;
+    Cache cache_;
+    ShortBatches short_batches_;
+    LongBatches long_batches_;
+    Backend* lender_ = nullptr;  // whose compute buffer has slots in it: the model's, which runs before the head's
+    std::map<Backend*, Survey> surveys_;
+};
+
+}  // namespace strata::gpu

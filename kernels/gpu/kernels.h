@@ -1,0 +1,256 @@
+// Strata's GPU kernels. They only move bytes and signal: all arithmetic is ggml's, and all decisions are the host's.
+//
+// The same source runs under CUDA and on the test device. For each of a kernel's `blocks()`, one thread calls `enter`,
+// and unless that says to skip the block, every thread then calls `work`. One thread calls Post's `leave` last.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <thread>
+#include <variant>
+
+#ifdef __CUDACC__
+#define STRATA_DEVICE __device__
+#else
+#define STRATA_DEVICE
+#endif
+
+namespace strata::gpu {
+
+constexpr int kMostStacks = 3;  // gate, up and down
+constexpr int kMostInputs = 6;
+constexpr int kMostRoutes = 8192;
+constexpr int kMostFetches = 32;
+constexpr int kBlocksPerMove = 8;
+constexpr size_t kPadding = 1024;  // ggml's kernels read up to 512 values past a stack, and they must be finite
+
+// One expert's matrices, from one place in a set of stacks to another.
+struct alignas(8) Move {
+    int32_t from, to;
+};
+
+// In pinned memory. The three numbers count expert blocks, so that none ever has to be cleared.
+struct Mailbox {
+    alignas(64) uint32_t posted;             // by the GPU: the ids and inputs are here
+    uint32_t late;                           // by the GPU: it gave up waiting
+    alignas(64) uint32_t ordered;            // by the host: `fetches` and `slots` are here
+    alignas(64) uint32_t answered;           // by the host: the CPU's rows are here
+    alignas(64) Move fetches[kMostFetches];  // `to` is -1 for none
+    alignas(64) int32_t slots[kMostRoutes];  // for a route of the CPU's, the complement of a stand-in slot
+    alignas(64) int32_t ids[kMostRoutes];
+};
+
+// In the GPU's memory.
+struct Routes {
+    int32_t slots[kMostRoutes];  // the ids that ggml's products are given
+    uint8_t on_cpu[kMostRoutes];
+    uint32_t late;  // from then on, no kernel waits or posts
+};
+
+struct alignas(16) Chunk {
+    uint32_t words[4];
+};
+
+// What the other side of the bus writes must be read past every cache.
+#ifdef __CUDACC__
+
+__device__ inline uint32_t acquire(const uint32_t* flag) {
+    const uint32_t value = *static_cast<const volatile uint32_t*>(flag);
+    __threadfence_system();
+    return value;
+}
+__device__ inline void release(uint32_t* flag, uint32_t value) {
+    __threadfence_system();
+    *static_cast<volatile uint32_t*>(flag) = value;
+}
+template <class Item>
+__device__ Item fresh(const Item* place) {
+    return *static_cast<const volatile Item*>(place);
+}
+__device__ inline Chunk fresh(const Chunk* place) {
+    const uint4 value = __ldcv(reinterpret_cast<const uint4*>(place));
+    return {{value.x, value.y, value.z, value.w}};
+}
+__device__ inline uint64_t nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+__device__ inline void rest(uint64_t) {}
+
+#else
+
+inline uint32_t acquire(const uint32_t* flag) {
+    return reinterpret_cast<const std::atomic<uint32_t>*>(flag)->load(std::memory_order_acquire);
+}
+inline void release(uint32_t* flag, uint32_t value) {
+    reinterpret_cast<std::atomic<uint32_t>*>(flag)->store(value, std::memory_order_release);
+}
+template <class Item>
+Item fresh(const Item* place) {
+    Item value;
+    std::memcpy(&value, place, sizeof value);
+    return value;
+}
+inline uint64_t nanoseconds() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+// A layer's dense work takes a fraction of a millisecond. A longer wait isn't worth a core.
+inline void rest(uint64_t waited_nanoseconds) {
+    if (waited_nanoseconds > 1'000'000) return std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (waited_nanoseconds > 20'000) std::this_thread::yield();
+}
+
+#endif
+
+// One of the threads that share a piece of work.
+struct Lane {
+    int index, count;
+};
+
+STRATA_DEVICE inline void copy(const uint8_t* from, uint8_t* to, size_t bytes, Lane lane) {
+    const size_t chunks = (uintptr_t(from) | uintptr_t(to)) % sizeof(Chunk) ? 0 : bytes / sizeof(Chunk);
+    const Chunk* source = reinterpret_cast<const Chunk*>(from);
+    Chunk* target = reinterpret_cast<Chunk*>(to);
+    const size_t step = lane.count;
+    size_t next = lane.index;
+    for (; next + 3 * step < chunks; next += 4 * step) {  // four reads at once, since each takes a round trip
+        const Chunk held[] = {fresh(source + next), fresh(source + next + step), fresh(source + next + 2 * step),
+                              fresh(source + next + 3 * step)};
+        for (int part = 0; part < 4; ++part) target[next + part * step] = held[part];
+    }
+    for (; next < chunks; next += step) target[next] = fresh(source + next);
+    for (next = chunks * sizeof(Chunk) + lane.index; next < bytes; next += step) to[next] = fresh(from + next);
+}
+
+// Two sets of stacks that hold matrices of the same sizes.
+struct Mover {
+    const uint8_t* from[kMostStacks];
+    uint8_t* to[kMostStacks];
+    size_t bytes[kMostStacks];  // of one matrix; 0 past the last stack
+
+    STRATA_DEVICE void move(Move move, int block, Lane lane) const {
+        const Lane wide{block % kBlocksPerMove * lane.count + lane.index, kBlocksPerMove * lane.count};
+        for (int stack = 0; stack < kMostStacks && bytes[stack]; ++stack) {
+            copy(from[stack] + move.from * bytes[stack], to[stack] + move.to * bytes[stack], bytes[stack], wide);
+        }
+    }
+};
+
+// The GPU's end of one expert block's exchange with the host.
+struct Exchange {
+    Mailbox* mailbox;
+    Routes* routes;
+    uint32_t number;
+    uint64_t patience;  // nanoseconds
+
+    STRATA_DEVICE bool await(const uint32_t* flag) const {
+        if (fresh(&routes->late)) return false;
+        const uint64_t start = nanoseconds();
+        while (acquire(flag) != number) {
+            const uint64_t waited = nanoseconds() - start;
+            if (waited >= patience) {
+                routes->late = 1;
+                release(&mailbox->late, 1);
+                return false;
+            }
+            rest(waited);
+        }
+        return true;
+    }
+};
+
+// Sends a block's ids and inputs to the host. With no mailbox, it only records the ids.
+struct Post {
+    struct Input {
+        const uint8_t* from;
+        uint8_t* to;
+        size_t bytes;
+    };
+
+    Exchange exchange;
+    const int32_t* ids;
+    int32_t* packed_ids;
+    int id_stride, used, tokens;
+    Input inputs[kMostInputs];
+
+    int blocks() const { return 1; }
+    STRATA_DEVICE Move enter(int) const { return {0, exchange.mailbox && fresh(&exchange.routes->late) ? -1 : 0}; }
+    STRATA_DEVICE void work(Move, int, Lane lane) const {
+        for (int route = lane.index; route < used * tokens; route += lane.count) {
+            packed_ids[route] = ids[size_t(route / used) * id_stride + route % used];
+        }
+        for (const Input& input : inputs) copy(input.from, input.to, input.bytes, lane);
+    }
+    STRATA_DEVICE void leave() const {
+        if (exchange.mailbox) release(&exchange.mailbox->posted, exchange.number);
+    }
+};
+
+// Waits for the host's orders. Reads the experts that they name into slots, and (in the last block) each route's slot.
+struct Fetch {
+    Exchange exchange;
+    Mover mover;
+    int most_fetches, used, tokens;
+
+    int blocks() const { return most_fetches * kBlocksPerMove + 1; }
+    STRATA_DEVICE Move enter(int block) const {
+        const bool in_time = exchange.await(&exchange.mailbox->ordered);
+        if (block == most_fetches * kBlocksPerMove) return {in_time, 0};
+        const Move* fetch = exchange.mailbox->fetches + block / kBlocksPerMove;
+        return in_time ? Move{fresh(&fetch->from), fresh(&fetch->to)} : Move{0, -1};
+    }
+    STRATA_DEVICE void work(Move move, int block, Lane lane) const {
+        if (block < most_fetches * kBlocksPerMove) return mover.move(move, block, lane);
+        for (int route = lane.index; route < used * tokens; route += lane.count) {
+            // With no orders the step fails, but its products still run, and need slots that exist.
+            const int32_t slot = move.from ? fresh(exchange.mailbox->slots + route) : route % used;
+            exchange.routes->slots[route] = slot < 0 ? ~slot : slot;
+            exchange.routes->on_cpu[route] = slot < 0;
+        }
+    }
+};
+
+// A block for each route. If it is the CPU's, waits for its row and puts that in place of the stand-in's.
+struct Collect {
+    Exchange exchange;
+    const uint8_t* rows;
+    uint8_t* results;
+    size_t row_bytes;
+    int routes;
+
+    int blocks() const { return routes; }
+    STRATA_DEVICE Move enter(int route) const {
+        return {0, exchange.routes->on_cpu[route] && exchange.await(&exchange.mailbox->answered) ? 0 : -1};
+    }
+    STRATA_DEVICE void work(Move, int route, Lane lane) const {
+        copy(rows + route * row_bytes, results + route * row_bytes, row_bytes, lane);
+    }
+};
+
+// Copies a layer's cached experts into its staged stacks, and (in the last block) clears the padding after those.
+struct Gather {
+    Mover mover;
+    const Move* moves;  // pinned
+    int count, experts;
+
+    int blocks() const { return count * kBlocksPerMove + 1; }
+    STRATA_DEVICE Move enter(int block) const {
+        const Move* move = moves + block / kBlocksPerMove;
+        return block < count * kBlocksPerMove ? Move{fresh(&move->from), fresh(&move->to)} : Move{0, 0};
+    }
+    STRATA_DEVICE void work(Move move, int block, Lane lane) const {
+        if (block < count * kBlocksPerMove) return mover.move(move, block, lane);
+        for (int stack = 0; stack < kMostStacks && mover.bytes[stack]; ++stack) {
+            uint8_t* padding = mover.to[stack] + experts * mover.bytes[stack];
+            for (size_t index = lane.index; index < kPadding; index += lane.count) padding[index] = 0;
+        }
+    }
+};
+
+using Kernel = std::variant<Post, Fetch, Collect, Gather>;
+
+}  // namespace strata::gpu

@@ -1,0 +1,48 @@
+"""Times the ways to use a GPU's expert cache, on weights that are already loaded."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from strata_cli.llama.gpu_probe import Probe
+from strata_cli.llama.gpu_records import Calibration, Trial
+
+_CLEAR_LEAD = 1.03  # Strata's engine must win by more than noise
+_BURST = 6  # steps with one setting
+
+
+@dataclass(frozen=True)
+class Effort:
+    llama_fractions: tuple[float, ...]  # each takes a context of its own
+    strata_fractions: tuple[float, ...]
+    rounds: int
+    seconds: float  # after which a context's remaining rounds are left out
+
+
+QUICK = Effort((0.1, 0.6), (0, 0.25, 0.5), 3, 5)
+THOROUGH = Effort((0.05, 0.25, 0.5, 0.75, 1), (0, 0.15, 0.3, 0.5, 0.75), 6, 30)
+
+
+def time_fractions(
+    probe: Probe, engine: str, fractions: Sequence[float], effort: Effort, use: Callable[[float], None] = lambda _: None
+) -> list[Trial]:
+    """The fractions take turns on one text as it is written. `use` sets one."""
+    deadline = time.monotonic() + effort.seconds
+    probe.read(16)
+    for _ in range(4 * _BURST):  # the cache learns the text
+        if time.monotonic() < deadline - effort.seconds / 2:
+            probe.time_step()
+    seconds: dict[float, list[float]] = {fraction: [] for fraction in fractions}
+    for _ in range(effort.rounds):
+        for fraction, times in seconds.items():
+            use(fraction)
+            times += [probe.time_step() for _ in range(_BURST)]
+        if time.monotonic() > deadline:
+            break
+    return [Trial(engine, fraction, 1 / statistics.median(times)) for fraction, times in seconds.items()]
+
+
+def choose(trials: Sequence[Trial]) -> Calibration:
+    best = max(trials, key=lambda trial: trial.tokens_per_second * (_CLEAR_LEAD if trial.engine == "llama" else 1))
+    return Calibration(best.engine, best.pcie_frac, tuple(trials))

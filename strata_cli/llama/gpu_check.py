@@ -1,0 +1,88 @@
+"""The self-check: a few tokens' logits through Strata's GPU engine, against those of the plain path."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from strata_cli.base.child import leave
+from strata_cli.base.errors import StrataError
+from strata_cli.llama.context import Floats
+from strata_cli.llama.gpu_engine import GpuEngine
+from strata_cli.llama.gpu_probe import Probe
+from strata_cli.llama.gpu_records import GpuRecords
+
+# The first is staged, as a long batch is. ggml replays a CUDA graph from the third step of one size.
+_BATCHES = {"a prompt": (20,), "single tokens": (1,) * 7, "draft windows": (4,) * 3, "a short turn": (20,)}
+_STAGED_ABOVE = 16
+LARGEST_ERROR = 0.1
+
+
+class CheckFailedError(Exception):
+    """Why, as the end of a sentence."""
+
+
+def logits_by_kind(probe: Probe, engine: GpuEngine | None = None) -> dict[str, Floats]:
+    """With an engine, every way that it has of running an expert is used."""
+    found: dict[str, Floats] = {}
+    for kind, sizes in _BATCHES.items():
+        with _as_checked(engine, is_staged=not found):
+            found[kind] = np.concatenate([probe.read(size) for size in sizes])
+    return found
+
+
+@contextmanager
+def _as_checked(engine: GpuEngine | None, *, is_staged: bool) -> Iterator[None]:
+    if not engine:
+        yield
+        return
+    usual, before = engine.tuning, engine.counters()
+    engine.tune(replace(usual, pcie_frac=0.3, short_batch=_STAGED_ABOVE if is_staged else usual.short_batch))
+    yield
+    engine.tune(usual)
+    after = engine.counters()
+    if is_staged and after["gpu_staged_blocks"] == before["gpu_staged_blocks"]:
+        raise CheckFailedError("the GPU has no products for this model's experts")
+    if not is_staged and after["gpu_staged_blocks"] != before["gpu_staged_blocks"]:
+        raise CheckFailedError("this model's expert blocks can't be divided between the GPU and the CPU")
+
+
+def logit_error(reference: Floats, other: Floats) -> float:
+    """The size of the difference, over the logits' own spread. It is the median of the tokens', since rounding alone
+    can send a token to another expert."""
+    if not np.array_equal(np.isfinite(reference), np.isfinite(other)):
+        return float("inf")
+    reference, other = (np.nan_to_num(logits, posinf=0, neginf=0) for logits in (reference, other))
+    return float(np.median((reference - other).std(axis=1) / (reference.std(axis=1) + 1e-20)))
+
+
+def compare(reference: dict[str, Floats], other: dict[str, Floats]) -> None:
+    for kind, expected in reference.items():
+        if not (error := logit_error(expected, other[kind])) <= LARGEST_ERROR:
+            raise CheckFailedError(f"its logits for {kind} differ from the plain path's by {error:.0%}")
+
+
+@contextmanager
+def recorded(records: GpuRecords, seconds: float) -> Iterator[None]:
+    """Remembers how the check ends. A hang ends the process, and the parent starts another."""
+
+    def give_up() -> None:
+        records.note_check(f"it made no progress for {seconds:.0f} s")
+        leave(1)
+
+    records.note_check(None)
+    watchdog = threading.Timer(seconds, give_up)
+    watchdog.start()
+    try:
+        yield
+    except (CheckFailedError, StrataError) as error:
+        if "alloc" in str(error) or "can't read" in str(error):
+            raise  # neither is the GPU's fault
+        problem = str(error).splitlines()[0].removesuffix(" Try again.").rstrip(".")
+        records.note_check(problem)
+        raise CheckFailedError(problem) from None
+    finally:
+        watchdog.cancel()
+    records.note_check("")

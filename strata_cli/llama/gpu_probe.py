@@ -1,0 +1,58 @@
+"""Runs a fixed text through a context, to compare logits or to time steps."""
+
+import time
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+import numpy as np
+
+from strata_cli.llama.context import Chunk, Context, Floats
+from strata_cli.llama.expert_tiers import ExpertTiers
+from strata_cli.llama.vocabulary import Vocabulary
+
+# Prose and code that a model can follow, since rounding matters more in text that it can't.
+_TEXT = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in a book. "
+    "In the winter of that year a storm cut the island off from the mainland for eleven days.\n\n"
+    "def average(values):\n    if not values:\n        raise ValueError('no values')\n"
+    "    return sum(values) / len(values)\n\nWater boils at a lower temperature on a mountain, because"
+)
+
+
+class Probe:
+    """It uses slot 0. Leaving it empties the slot."""
+
+    def __init__(self, context: Context, tiers: ExpertTiers, vocabulary: Vocabulary) -> None:
+        self._context, self._tiers = context, tiers
+        self._text = cycle(vocabulary.encode(_TEXT))
+        self._random = np.random.default_rng(0)
+        self._position = self._outputs = 0
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.truncate(0, 0)
+
+    def _run(self, tokens: Sequence[int], outputs: int) -> float:
+        start = time.perf_counter()
+        self._context.decode([Chunk(0, self._position, tokens, outputs)])
+        self._context.logits(len(tokens) - 1)  # which waits for the GPU
+        seconds = time.perf_counter() - start
+        self._tiers.after_step(len(tokens))
+        self._position, self._outputs = self._position + len(tokens), len(tokens)
+        return seconds
+
+    def read(self, count: int) -> Floats:
+        """The logits of the text's next tokens, from one batch."""
+        self._run(list(islice(self._text, count)), count)
+        return np.array([self._context.logits(index) for index in range(count)])
+
+    def time_prompt(self, tokens: Sequence[int]) -> float:
+        return self._run(tokens, 1)
+
+    def time_step(self) -> float:
+        """Samples a token after the last batch, and times the step that it takes."""
+        logits = self._context.logits(self._outputs - 1)
+        best = np.argpartition(logits, -40)[-40:]
+        return self._run([int(best[np.argmax(logits[best] + self._random.gumbel(size=40))])], 1)
