@@ -57,7 +57,7 @@ class ChatModel:
         """Raises RequestError if the turn can't be run."""
         turn = prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures)
         prompt = self.prompter.prompt(turn)
-        landmarks = find_landmarks(turn, lambda tagged: self.prompter.prompt(tagged).parts)
+        landmarks = find_landmarks(turn, prompt.parts, lambda tagged: self.prompter.prompt(tagged).parts)
         tokenized = self.engine.locate(prompt.parts, [landmark.position for landmark in landmarks])
         if len(tokenized.tokens) >= self.engine.info.plan.context:  # before any grammar is compiled
             raise ContextOverflowError(len(tokenized.tokens), self.engine.info.plan.context)

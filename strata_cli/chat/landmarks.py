@@ -7,21 +7,30 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import Message, Turn
+from strata_cli.engine.kv.prefix import common_prefix
 from strata_cli.engine.types.messages import PromptPart
 from strata_cli.engine.types.request import Landmark
 
 _NONCE = f"Z{secrets.token_hex(6)}"  # letters and digits, which no template escapes
-_TAG = re.compile(rf"{_NONCE}(\d+)([SE])")
+_PICTURE = "\ufffc"
+_TAG = re.compile(rf"{_NONCE}(\d+)([SE])|(?<={_PICTURE})")
 
 # How likely a later prompt is to leave at each place.
 _NEXT_TURN = 8.0  # the end of the last message
 _HEAD = 4.0  # the end of the system prompt and tools, which other conversations share
-_TOOL_LOOP = 4.0  # the end of the last user message: the next one drops the reasoning of the loop that follows it
-_EDIT = 2.0  # its start
+_TOOL_LOOP = 4.0  # just before it: the next user message drops the loop's reasoning
+_EDIT = 2.0  # the start of the last user message
+
+
+class _Tag(NamedTuple):
+    offset: int
+    message: int
+    is_end: bool
 
 
 def _tag(text: str, number: int) -> str:
@@ -35,41 +44,62 @@ def _tagged(message: Message, number: int) -> Message:
     return replace(message, parts=parts, reasoning=_tag(message.reasoning, number))
 
 
-def _find_tags(parts: Sequence[PromptPart]) -> Iterator[tuple[int, int, bool]]:
-    """Each one's offset in the prompt without tags, its message, and whether it ends a text. A picture takes one."""
-    offset = number = 0
-    for part in parts:
-        if isinstance(part, Picture):
-            offset += 1
-            yield offset, number, True
-        elif isinstance(part, str):
-            done = 0
-            for match in _TAG.finditer(part):
-                number, is_end = int(match[1]), match[2] == "E"
-                # A text begins with any whitespace that the template has left before it.
-                start = match.start() if is_end else done + len(part[done : match.start()].rstrip())
-                yield offset + start, number, is_end
-                done = match.end()
-                offset -= len(match[0])
-            offset += len(part)
+def _flatten(parts: Sequence[PromptPart]) -> str:
+    """A picture takes one character."""
+    return "".join(
+        part.replace(_PICTURE, " ") if isinstance(part, str) else _PICTURE * isinstance(part, Picture) for part in parts
+    )
 
 
-def find_landmarks(turn: Turn, render: Callable[[Turn], Sequence[PromptPart]]) -> list[Landmark]:
+def _find_tags(tagged: str) -> Iterator[_Tag]:
+    """With their offsets in the text that is left without them. A picture's end counts as one."""
+    done = removed = number = 0
+    for match in _TAG.finditer(tagged):
+        number, is_end = int(match[1] or number), match[2] != "S"
+        # A text begins with any whitespace that the template has left before it.
+        start = match.start() if is_end else done + len(tagged[done : match.start()].rstrip())
+        yield _Tag(start - removed, number, is_end)
+        done, removed = match.end(), removed + len(match[0])
+
+
+def _tags_in(prompt: str, tagged: str) -> Iterator[_Tag]:
+    """A tag changes the rendering of a text that is dropped by how it starts. Tags in that stretch are left out."""
+    untagged = _TAG.sub("", tagged)
+    same_start = common_prefix(prompt, untagged)
+    same_end = common_prefix(prompt[same_start:][::-1], untagged[same_start:][::-1])
+    for tag in _find_tags(tagged):
+        if tag.offset <= same_start:
+            yield tag
+        elif tag.offset >= len(untagged) - same_end:
+            yield tag._replace(offset=tag.offset + len(prompt) - len(untagged))
+
+
+def _weights(roles: Sequence[str], tags: list[_Tag]) -> dict[int, float]:
+    """By offset."""
+    user = max((number for number, role in enumerate(roles) if role == "user"), default=-1)
+    loop = next((number for number in range(user + 1, len(roles)) if roles[number] == "assistant"), len(roles))
+    spoken = [tag.offset for tag in tags if roles[tag.message] != "system"]
+    asked = [tag.offset for tag in tags if user <= tag.message < loop]
+    reminded = [
+        tag.offset for tag in tags if tag.message > loop and roles[tag.message] == "system"
+    ]  # may act as a user
+    weights = dict.fromkeys(asked[:1], _EDIT) | dict.fromkeys(asked[-1:] + reminded[-1:], _TOOL_LOOP)
+    return weights | dict.fromkeys(spoken[:1], _HEAD) | {tag.offset: _NEXT_TURN for tag in tags[-1:]}
+
+
+def find_landmarks(
+    turn: Turn, prompt: Sequence[PromptPart], render: Callable[[Turn], Sequence[PromptPart]]
+) -> list[Landmark]:
     """In order, with their positions in characters."""
     try:
-        parts = render(replace(turn, messages=[_tagged(message, n) for n, message in enumerate(turn.messages)]))
+        tagged = render(replace(turn, messages=[_tagged(message, n) for n, message in enumerate(turn.messages)]))
     except RequestError:  # a template that reads the messages' text may refuse the tags
         return []
-    tags, last = list(_find_tags(parts)), len(turn.messages) - 1
-    if not tags:
-        return []
-    spoken = [offset for offset, number, _ in tags if turn.messages[number].role != "system"]
-    last_user = max((n for n, message in enumerate(turn.messages) if message.role == "user"), default=-1)
-    asked = [offset for offset, number, _ in tags if number == last_user]
-    weights = dict.fromkeys(asked[:1], _EDIT) | dict.fromkeys(asked[-1:], _TOOL_LOOP)
-    weights |= dict.fromkeys(spoken[:1], _HEAD) | {tags[-1][0]: _NEXT_TURN}
-    ends = {number: offset for offset, number, _ in tags}
+    tags, last = list(_tags_in(_flatten(prompt), _flatten(tagged))), len(turn.messages) - 1
+    weights, final = _weights([message.role for message in turn.messages], tags), {tag.message: tag for tag in tags}
     return [
-        Landmark(offset, weights.get(offset, 0), min(number + (is_end and offset == ends[number]), last))
-        for offset, number, is_end in tags
+        Landmark(
+            tag.offset, weights.get(tag.offset, 0), min(tag.message + (tag.is_end and tag is final[tag.message]), last)
+        )
+        for tag in tags
     ]

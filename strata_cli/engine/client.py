@@ -15,7 +15,7 @@ from strata_cli.base.errors import ContextOverflowError, EngineError, RequestErr
 from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import encodable
-from strata_cli.engine.process import EngineProcess, Sink
+from strata_cli.engine.process import EngineProcess, SelfCheckCrashError, Sink
 from strata_cli.engine.tokenizer_client import TokenizerClient
 from strata_cli.engine.types.messages import (
     AskStatus,
@@ -36,6 +36,12 @@ _LEAST_TOKENIZER_PATIENCE = 120  # seconds. It has no steps to show its progress
 _UNRESPONSIVE_SECONDS = 5
 
 
+def _start(spec: ModelSpec, reporter: Reporter) -> EngineProcess:
+    with suppress(SelfCheckCrashError):
+        return EngineProcess(spec, reporter)
+    return EngineProcess(spec, reporter)
+
+
 class Engine:
     """Safe to use from several threads. Only `submit` and pictures wait while the model loads again."""
 
@@ -52,7 +58,7 @@ class Engine:
         )
         self._tokenizer = TokenizerClient(spec.shards.paths, self._patience)
         try:
-            self._process = EngineProcess(spec, reporter or Reporter())
+            self._process = _start(spec, reporter or Reporter())
         except BaseException:
             self._tokenizer.close()
             raise
@@ -85,7 +91,7 @@ class Engine:
     def _restart(self) -> None:
         self._loading, self._status, self._unanswered_since = True, None, None
         try:
-            self._process = EngineProcess(self.spec, Reporter())
+            self._process = _start(self.spec, Reporter())
         finally:
             self._loading = False
         self.restarts += 1

@@ -11,6 +11,7 @@ from strata_cli.engine.connection import Connection, log
 from strata_cli.engine.types.events import Event, Finish, FinishReason
 from strata_cli.engine.types.messages import Events, Leaving, Loading, Shutdown, Submit
 from strata_cli.engine.types.request import Request
+from strata_cli.llama.gpu_records import blame
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 # Gets a request's index among those submitted with it, and its new events. Called on a thread of the engine's.
@@ -19,6 +20,10 @@ Sink = Callable[[int, list[Event]], None]
 _TICK = 0.25  # seconds, as are the rest
 _LEAST_LOADING_PATIENCE = 600
 _STEP_GRACE, _SAVING_GRACE = 3, 60  # at shutdown
+
+
+class SelfCheckCrashError(EngineError):
+    """The GPU's self-check took the process with it. That is on record, so a next start leaves its engine out."""
 
 
 class EngineProcess:
@@ -46,6 +51,8 @@ class EngineProcess:
                 update(message.done)
         if message:
             return message
+        if not self.connection.reported and blame(self.connection.pid, self.connection.death or ""):
+            raise SelfCheckCrashError(f"The GPU's self-check crashed: {self.connection.death}.\nStart again.")
         raise self.connection.reported or EngineError(
             f"The engine stopped while loading {spec.name}: {self.connection.death}.\nRun `strata doctor`."
         )

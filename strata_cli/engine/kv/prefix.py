@@ -4,11 +4,12 @@ import math
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from strata_cli.engine.kv.memory import State, size_of
 
 Tokens: TypeAlias = "array[int]"
+_Run = TypeVar("_Run", Tokens, str)
 
 NOT_WORTH_KEEPING = 16  # tokens
 _HALF_LIFE = 16  # requests, after which a conversation is taken to be half as likely to come back
@@ -19,7 +20,7 @@ def pack_tokens(tokens: Iterable[int] = ()) -> Tokens:
     return array("q", tokens)
 
 
-def common_prefix(left: Tokens, right: Tokens) -> int:
+def common_prefix(left: _Run, right: _Run) -> int:
     """Halving keeps the comparisons in C."""
     low, high = 0, min(len(left), len(right))
     while low < high:
