@@ -4,19 +4,21 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib import metadata
-from pathlib import Path
 
 import strata_cli
-from strata_cli.base.errors import StrataError
+from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.folders import config_file, data_folder
-from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.options import EngineOptions, ServerOptions, option_fields
 from strata_cli.base.progress import Reporter
-from strata_cli.base.settings import resolve
+from strata_cli.base.settings import read_config, resolve
 from strata_cli.base.text import format_size
-from strata_cli.installer.hardware import System, choose_accelerator
-from strata_cli.llama.isolated import measured_plan, quantize, run_isolated
+from strata_cli.chat.chat_model import template_source
+from strata_cli.chat.prompter import format_name_of
+from strata_cli.commands.features import describe_features
+from strata_cli.installer.hardware import SetupError, System, choose_accelerator
+from strata_cli.llama.isolated import provision_for, quantize, run_isolated
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store
@@ -36,17 +38,26 @@ class Finding:
     broken: bool = False
 
 
-def _failure(topic: str, error: StrataError) -> Finding:
-    fact, _, fix = str(error).partition("\n")
-    return Finding(topic, fact, fix or _REBUILD, broken=True)
+def _checked(topic: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    """The doctor is run when something is wrong, so any failure is a finding, and the other checks still run."""
+    try:
+        yield from examine()
+    except (StrataError, SetupError) as error:
+        fact, _, fix = str(error).partition("\n")
+        yield Finding(topic, fact, fix or (_REBUILD if isinstance(error, EngineError) else ""), broken=True)
+    except Exception as error:
+        fix = "Check the STRATA_ variables and the folders that they name. If they are right, report this."
+        yield Finding(topic, f"can't be checked: {type(error).__name__}: {error}", fix, broken=True)
 
 
 def _settings() -> Iterator[Finding]:
     yield Finding("Config", f"{config_file()}{'' if config_file().exists() else ' (none)'}")
     for options in (resolve(EngineOptions, {}), resolve(ServerOptions, {})):
-        for field in fields(options):
+        for field in option_fields(options):
             if (value := getattr(options, field.name)) != field.default:
                 yield Finding("Setting", f"{field.name} = {'(set)' if field.name == 'api_key' else value}")
+    for pack, table in read_config().packs.items():
+        yield Finding("Setting", f"{pack}: " + ", ".join(f"{key} = {value}" for key, value in table.items()))
 
 
 def _hardware(found: Installation) -> Iterator[Finding]:
@@ -60,9 +71,13 @@ def _hardware(found: Installation) -> Iterator[Finding]:
     for gpu in machine.gpus:
         yield Finding("GPU", f"{gpu.name}, {gpu.description}, {format_size(gpu.free)} free of {format_size(gpu.total)}")
     if not machine.gpus:
-        choice = choose_accelerator(System.current())
-        fix = choice.notice or (f"This machine could use {choice.name}. {_REBUILD}" if choice.name != "CPU" else "")
-        yield Finding("GPU", "none in use", fix)
+        yield from _checked("GPU", _unused_gpu)
+
+
+def _unused_gpu() -> Iterator[Finding]:
+    choice = choose_accelerator(System.current())
+    fix = choice.notice or (f"This machine could use {choice.name}. {_REBUILD}" if choice.name != "CPU" else "")
+    yield Finding("GPU", "none in use", fix)
 
 
 def _storage() -> Iterator[Finding]:
@@ -75,7 +90,7 @@ def _storage() -> Iterator[Finding]:
         yield Finding("Server", f"{server.model} at {server.url}")
 
 
-def _model(reference: str | None, found: Installation, options: EngineOptions) -> Iterator[Finding]:
+def _model(reference: str | None, options: EngineOptions) -> Iterator[Finding]:
     store = Store()
     pack = Packer(quantize, Reporter()).find(reference) if reference else store.get(store.last_used_name())
     if not isinstance(pack, Pack):
@@ -84,31 +99,31 @@ def _model(reference: str | None, found: Installation, options: EngineOptions) -
     spec = model_spec(pack, options)
     types = sorted({tensor.type for tensor in spec.shards.tensors})
     yield Finding("Model", f"{pack.name}, {pack.manifest.architecture}, {format_size(pack.size)}, {' '.join(types)}")
-    yield Finding("Plan", "\n".join(describe_plan(measured_plan(spec))))
+    provision = provision_for(spec)
+    yield Finding("Plan", "\n".join(describe_plan(provision.plan)))
+    features = describe_features(spec, provision, format_name_of(template_source(spec, Reporter())))
+    yield Finding("It gets", "\n".join(f"{topic}: {fact}" for topic, fact in features.items()))
+    if provision.head_problem:
+        yield Finding("Draft head", f"skipped: {provision.head_problem}")
 
 
-def _checked(topic: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
-    try:
-        yield from examine()
-    except StrataError as error:
-        yield _failure(topic, error)
+def _libraries() -> Iterator[Finding]:
+    names = ("llguidance", "textual", "numpy")
+    yield Finding("Libraries", ", ".join(f"{name} {metadata.version(name)}" for name in names))
 
 
 def _findings(reference: str | None) -> Iterator[Finding]:
     yield Finding("Strata", f"{strata_cli.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    yield Finding(
-        "Libraries", ", ".join(f"{name} {metadata.version(name)}" for name in ("llguidance", "textual", "numpy"))
-    )
+    yield from _checked("Libraries", _libraries)
     settings = list(_checked("Config", _settings))
     yield from settings
     options = EngineOptions() if settings[-1].broken else resolve(EngineOptions, {})
     yield from _checked("Data", _storage)
-    found: Installation = run_isolated("starting", "inspect", options.rpc)
-    yield from _hardware(found)
-    yield from _checked("Model", lambda: _model(reference, found, options))
+    yield from _checked("llama.cpp", lambda: _hardware(run_isolated("starting", "inspect", options.rpc)))
+    yield from _checked("Model", lambda: _model(reference, options))
 
 
 def diagnose(reference: str | None) -> Iterator[Finding]:
-    home = str(Path.home()) + os.sep
-    for finding in _checked("llama.cpp", lambda: _findings(reference)):
+    home = os.path.expanduser("~") + os.sep
+    for finding in _findings(reference):
         yield replace(finding, fact=finding.fact.replace(home, "~" + os.sep) if len(home) > 2 else finding.fact)

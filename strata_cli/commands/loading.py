@@ -1,7 +1,6 @@
 """Getting a model running, for the commands that need one."""
 
 from strata_cli.base.progress import Reporter
-from strata_cli.bench.calibration import calibrated
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.commands.features import describe_features
 from strata_cli.packs.store import Store
@@ -10,7 +9,7 @@ from strata_cli.planning.spec import ModelSpec
 
 
 def start_model(spec: ModelSpec, reporter: Reporter) -> ChatModel:
-    model = ChatModel(calibrated(spec, reporter), reporter)
+    model = ChatModel(spec, reporter)
     Store().remember(spec.name)
     info = model.engine.info
     for line in describe_plan(info.plan):

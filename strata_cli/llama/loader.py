@@ -24,14 +24,13 @@ class Loader:
         spec: ModelSpec,
         plan: Plan,
         devices: Sequence[ctypes.c_void_p],
-        expert_buffer_type: int | Callable[[int], int],
+        expert_buffer_type: Callable[[int], int],
         threads: ThreadPool,
         progress: Callable[[float], None],
     ) -> None:
         """`expert_buffer_type` gives ggml's buffer type for a layer's experts, when a GPU leaves them on the host."""
         self.spec, self.plan = spec, plan
-        self._devices = devices
-        self._expert_buffer_type = expert_buffer_type if callable(expert_buffer_type) else lambda _: expert_buffer_type
+        self._devices, self._expert_buffer_type = devices, expert_buffer_type
         self._threads, self._progress = threads, progress
         self._kept_alive: list[Weights] = []
 

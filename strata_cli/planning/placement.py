@@ -31,6 +31,7 @@ class Problem:
     options: EngineOptions
     measure: Measure
     may_stream: bool  # Strata's GPU engine can run on this machine
+    head_experts_on_host: bool  # whenever the model's are
 
     @property
     def room(self) -> dict[str, int]:
@@ -103,7 +104,6 @@ class _Placement:
 
     def _place_head(self, buffers: Buffers) -> None:
         shape, places, home = self.shape, self.places, self.plan.homes[-1]
-        places[RAM][Part.DRAFT_HEAD] += shape.draft_embedding_bytes
         places[home][Part.DRAFT_HEAD] += shape.draft_dense_bytes
         places[RAM if self.plan.head_experts_on_host else home][Part.DRAFT_HEAD] += shape.draft_expert_bytes
         for place, size in buffers.head.items():

@@ -28,7 +28,7 @@ _SNAPSHOTS = 3  # each draft token costs a snapshot of the recurrent state
 
 # The most that a default may take of the memory that it shares with experts that don't all fit there.
 _CONTEXT_SHARE_OF_VRAM, _CONTEXT_SHARE_OF_RAM = 1 / 2, 1 / 16
-_STATE_SHARE, _LENT_SHARE = 1 / 6, 2 / 3
+_STATE_SHARE, _LENT_SHARE = 0.15, 2 / 3
 
 
 def _split(problem: Problem) -> tuple[float, ...]:
@@ -71,12 +71,10 @@ def _arrangements(problem: Problem, context: int, prefill: int, gpu_layers: int)
         yield candidate
     if not expert_homes:
         return
-    on_host = replace(candidate, experts_on_host=True, head_experts_on_host=shape.draft_expert_bytes > 0)
+    on_host = replace(candidate, experts_on_host=True, head_experts_on_host=problem.head_experts_on_host)
     if problem.may_stream and problem.may_cache and expert_homes - {RAM}:
         yield replace(on_host, in_stream=True)
     yield on_host
-    if on_host.head_experts_on_host and gpu_layers:  # for when RAM is what is short
-        yield replace(on_host, head_experts_on_host=False)
 
 
 def _crowds_the_cache(result: Plan | DoesNotFitError, shape: ModelShape) -> bool:
@@ -161,6 +159,14 @@ def _first_fit(problem: Problem) -> Plan | DoesNotFitError:
     return _last_resort(problem, contexts[-1], prefills[-1], every_layer)
 
 
+def _solve(problem: Problem) -> Plan | DoesNotFitError:
+    result = _first_fit(problem)
+    if isinstance(result, Plan) or not (problem.head_experts_on_host and problem.machine.gpus):
+        return result
+    other = _first_fit(replace(problem, head_experts_on_host=False))  # RAM may be shorter than VRAM
+    return other if isinstance(other, Plan) else result
+
+
 def _advice(problem: Problem) -> str:
     options = problem.options
     context = min(options.max_context or _CONTEXTS[-1], problem.shape.trained_context)
@@ -175,7 +181,7 @@ def _advice(problem: Problem) -> str:
     }
     for flags, other in remedies.items():
         try:
-            if isinstance(_first_fit(replace(problem, options=other)), Plan):
+            if isinstance(_solve(replace(problem, options=other)), Plan):
                 return f"It would fit with {flags}."
         except StrataError:  # llama.cpp refuses this remedy for this model
             continue
@@ -196,8 +202,9 @@ def make_plan(
     if in_stream is None:
         is_wanted = options.backend == "strata" and options.expert_engine != "llama"
         in_stream = is_wanted and all(gpu.name.startswith("CUDA") for gpu in machine.gpus)
-    problem = Problem(shape, machine, options, measure or partial(estimate_buffers, shape), in_stream)
-    result = _first_fit(problem)
+    measure = measure or partial(estimate_buffers, shape)
+    problem = Problem(shape, machine, options, measure, in_stream, head_experts_on_host=shape.draft_expert_bytes > 0)
+    result = _solve(problem)
     if isinstance(result, Plan):
         return result
     raise DoesNotFitError(result.place, result.shortfall, _advice(problem))

@@ -28,8 +28,7 @@ class Layer:
 class ModelShape:
     layers: tuple[Layer, ...]
     draft_layers: tuple[Layer, ...]  # of an MTP head
-    draft_embedding_bytes: int  # a separate head brings its own
-    draft_output_bytes: int
+    draft_output_bytes: int  # a separate head brings its own
     nextn_layers: int  # that llama.cpp counts after the model's own, whether or not it loads them
     embedding_bytes: int
     output_bytes: int  # 0 if the embedding doubles as the output
@@ -171,7 +170,7 @@ def model_shape(headers: Sequence[Header], draft: Header | None = None, projecto
     own = max(1, _own_layers(header))
     draft_layers = _layers([draft])[_own_layers(draft) :] if draft else layers[own:] if holds_head(headers) else []
     draft_sizes = _outside_layers([draft] if draft else [])
-    draft_embedding = draft_sizes.pop("token_embd.weight", 0)
+    draft_embedding = draft_sizes.pop("token_embd.weight", 0)  # of which a few rows are read, from the mapped file
     draft_sizes.setdefault("output.weight", draft_embedding)
     hidden, used = header.number("{}.embedding_length"), header.number("{}.expert_used_count")
     width = header.number("{}.expert_feed_forward_length") or header.number("{}.feed_forward_length")
@@ -180,7 +179,6 @@ def model_shape(headers: Sequence[Header], draft: Header | None = None, projecto
     return ModelShape(
         layers=tuple(layers[:own]),
         draft_layers=tuple(draft_layers),
-        draft_embedding_bytes=draft_embedding,
         draft_output_bytes=sum(draft_sizes.values()),
         nextn_layers=_nextn_layers(header, layers[own:]),
         embedding_bytes=sizes.pop("token_embd.weight", 0),

@@ -33,7 +33,7 @@ class ModelSpec:
         return self.options.expert_profile or self.folder / PROFILE_NAME
 
     def without_head(self, problem: str) -> "ModelSpec":
-        shape = replace(self.shape, draft_layers=(), draft_embedding_bytes=0, draft_output_bytes=0)
+        shape = replace(self.shape, draft_layers=(), draft_output_bytes=0)
         return replace(self, draft=None, shape=shape, head_problem=problem)
 
 
@@ -78,7 +78,7 @@ def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
     shape = model_shape(shards.headers, header, _projector_bytes(projector) if projector else 0)
     if options.spec != 0 and not shape.draft_layers and shards.header.number("{}.nextn_predict_layers"):
         problem = problem or "the model's file declares an MTP head and doesn't hold it. --mtp takes a separate one"
-    sampling = default_sampling(options, shards.header.metadata, {})
+    sampling = default_sampling(options, shards.header.metadata, pack.sampling)
     spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem)
     return spec.without_head("") if options.spec == 0 else spec
 

@@ -16,7 +16,7 @@ def describe_plan(plan: Plan) -> list[str]:
     settings = [
         f"Context {plan.context:,} tokens",
         f"prefill chunk {plan.prefill:,}",
-        f"{plan.threads} threads",
+        f"{plan.threads} thread{'s' * (plan.threads > 1)}",
         f"{plan.sequences} request{'s' * (plan.sequences > 1)} at once",
     ]
     if plan.size(Part.EXPERT_CACHE):
