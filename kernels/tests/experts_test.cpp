@@ -131,9 +131,47 @@ void check_gating_extremes(cpu::Instructions instructions) {
     }
 }
 
+// `build` adds the steps that should give `expected` of a gate and an up value.
+template <class Build, class Expected>
+void check_activation(cpu::Instructions instructions, const std::string& name, Build build, Expected expected) {
+    std::vector<float> gates = random_floats(600, 3);
+    gates.insert(gates.end(), {-1e30f, -200, -1e-20f, 0, 200, 1e30f});
+    const std::vector<float> inputs = gates, ups = random_floats(gates.size());
+    cpu::Activation steps;
+    build(steps);
+    steps.apply(gates.data(), ups.data(), int(gates.size()), cpu::vector_ops(instructions));
+    for (size_t index = 0; index < gates.size(); ++index) {
+        const double wanted = expected(double(inputs[index]), double(ups[index]));
+        check(std::fabs(gates[index] - wanted) <= 2e-6 * (1 + std::fabs(wanted)),
+              name + " of " + std::to_string(inputs[index]));
+    }
+}
+
+void check_activations(cpu::Instructions instructions) {
+    using Steps = cpu::Activation;
+    constexpr Steps::Value kGate = Steps::kGates, kUp = Steps::kUps;
+    check_activation(instructions, "nothing", [](Steps&) {}, [](double, double up) { return up; });
+    check_activation(
+        instructions, "tanh", [](Steps& steps) { steps.tanh(kGate); },
+        [](double gate, double) { return std::tanh(gate); });
+    check_activation(
+        instructions, "SiLU", [](Steps& steps) { steps.silu(kUp); },
+        [](double, double up) { return up / (1 + std::exp(-up)); });
+    check_activation(
+        instructions, "GeGLU", [](Steps& steps) { steps.product(steps.gelu(kGate), kUp); },
+        [](double gate, double up) {
+            return gate / 2 * (1 + std::tanh(0.7978845608 * (gate + 0.044715 * gate * gate * gate))) * up;
+        });
+    Steps steps;
+    Steps::Value value = kGate;
+    for (int count = 0; count < 100; ++count) value = steps.relu(value);
+    check(value == Steps::kUnknown, "too many steps are refused");
+}
+
 }  // namespace
 
 void test_experts(cpu::Instructions instructions) {
+    check_activations(instructions);
     check_gating_extremes(instructions);
     for (const Type type : kTypes)
         check_layer({type, type, type, instructions, type == Type::MXFP4}, instructions, {1, 3, 17, 64});

@@ -29,7 +29,7 @@ def byte_tokens():
     return [chr(byte if byte in shown else 256 + hidden.index(byte)) for byte in range(256)]
 
 
-class _Builder:
+class Builder:
     def __init__(self, architecture, chain, expert_type):
         self.architecture, self.chain, self.expert_type = architecture, chain, expert_type
         self.rng = np.random.default_rng(1)
@@ -188,7 +188,8 @@ class _Builder:
             path, self.architecture, split_max_tensors=names.index(shard_before) if shard_before else 0
         )
         for key, value in self.settings(with_head).items():
-            (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{self.architecture}.{key}", value)
+            add = {list: writer.add_array, int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
+            add[type(value)](f"{self.architecture}.{key}", value)
         hashing = {
             "layer_multipliers": [7, 1009, 100_003],
             "head_offsets": [0, 101, 202, 303],
@@ -219,7 +220,7 @@ class _Builder:
 def write_tiny(folder, architecture, *, chain=False, trusts="hidden", template=CHATML):
     """Returns the model's file, and its MTP head's if that is separate. Each is laid out as its publisher does it."""
     kinds = gguf.GGMLQuantizationType
-    builder = _Builder(architecture, chain, kinds.MXFP4 if architecture == "gpt-oss" else kinds.Q8_0)
+    builder = Builder(architecture, chain, kinds.MXFP4 if architecture == "gpt-oss" else kinds.Q8_0)
     builder.embeddings()
     shared = dict(builder.tensors)
     builder.trunk()
