@@ -1,7 +1,10 @@
 #include "ggml/expert_fusion.h"
 
+#include <cstdlib>
+
 #include "ggml/block.h"
 #include "ggml/nodes.h"
+#include "ggml/state.h"
 #include "tiers/counters.h"
 
 namespace strata::ggml {
@@ -65,10 +68,20 @@ int take_weighted_sum(const Graph& graph, int last, cpu::ExpertBlock& block) {
     return index;
 }
 
+// The weights that a norm has last multiplied `values` by, or null.
+const float* norm_of(const Tensor* values) {
+    if (values->op == Op::Reshape) values = values->src[0];
+    const Tensor* norm = values->op == Op::Mul ? values->src[1] : nullptr;
+    const bool is_norm = norm && norm->op == Op::None && has_float_rows(norm) && norm->ne[0] == values->ne[0] &&
+                         norm->ne[1] == 1 && is_in_plain_memory(norm);
+    return is_norm ? static_cast<float*>(norm->data) : nullptr;
+}
+
 Fusion fuse_block(const Graph& graph, const Block& found, int threads) {
     cpu::ExpertBlock block = describe(found, [](const Tensor* tensor) { return tensor->data; });
     block.outputs = rows_of<float>(graph.nodes[found.last], 2);
     block.unrouted_count = tiers::unrouted_count(found.layer);
+    if (state().tiers.disk) state().tiers.input_norms[found.layer] = norm_of(found.inputs);
     const int last = take_weighted_sum(graph, found.last, block);
     return {make_expert_job(block, found.layer, threads), last};
 }
@@ -96,6 +109,16 @@ bool has_plain_weights(const Projection& projection) {
 }
 
 }  // namespace
+
+void note_if_router(const Tensor* product) {
+    tiers::Tiers& tiers = state().tiers;
+    const Tensor* weights = product->src[0];
+    if (!tiers.disk || !std::strstr(weights->name, ".ffn_gate_inp.weight") || !is_in_plain_memory(weights)) return;
+    const int layer = std::atoi(weights->name + std::strlen("blk."));
+    if (tiers.disk->holds(layer) && tiers::Router::can_copy(weights_of(weights))) {
+        tiers.routers.try_emplace(layer, weights_of(weights), norm_of(product->src[1]));
+    }
+}
 
 Fusion fuse_experts(const Graph& graph, int first, int threads) {
     const Tensor* product = graph.nodes[first];

@@ -8,4 +8,7 @@ namespace strata::ggml {
 
 Fusion fuse_experts(const Graph& graph, int first, int threads);
 
+// Shows the disk tier a product, in case it is a router's.
+void note_if_router(const Tensor* product);
+
 }  // namespace strata::ggml

@@ -1,4 +1,6 @@
 // The library's C interface. A function that can fail returns the reason, or an empty string.
+#include <cstring>
+
 #include "cpu/candidates.h"
 #include "ggml/export.h"
 #include "ggml/host.h"
@@ -64,6 +66,18 @@ STRATA_EXPORT void strata_describe_experts(int layer, int role, const char* path
     files.stacks[role] = {
         path, offset, size_t(stride), Type(type), rows, columns, size_t(columns / traits.blck_size) * traits.type_size};
     files.experts = experts;
+}
+
+// llama.cpp reads the whole of a file as it maps it, unless ggml's CPU backend says that the machine is NUMA. So the
+// host has it say so while a model loads, and only then.
+STRATA_EXPORT void strata_map_on_demand(int on) {
+    Registry& cpu = *host().device_by_type(DeviceType::Cpu)->reg;
+    static const auto find = cpu.get_proc_address;
+    const auto find_with_numa = [](Registry* registry, const char* name) {
+        bool (*yes)() = [] { return true; };
+        return std::strcmp(name, "ggml_backend_cpu_is_numa") == 0 ? reinterpret_cast<void*>(yes) : find(registry, name);
+    };
+    cpu.get_proc_address = on ? +find_with_numa : find;
 }
 
 STRATA_EXPORT const char* strata_open_disk_tier(uint64_t budget) {

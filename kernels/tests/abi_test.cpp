@@ -86,7 +86,7 @@ SAME_SIZE(Registry, ggml_backend_reg); REGISTRY(get_name); REGISTRY(get_device_c
 REGISTRY(get_proc_address); FIELD(Registry, ggml_backend_reg, api_version);
 
 #define TRAIT(field) FIELD(TypeTraits, ggml_type_traits, field)
-TRAIT(type_name); TRAIT(blck_size); TRAIT(type_size); TRAIT(is_quantized); TRAIT(to_float);
+TRAIT(type_name); TRAIT(blck_size); TRAIT(type_size); TRAIT(is_quantized); TRAIT(to_float); TRAIT(from_float_ref);
 #define CPU_TRAIT(field) FIELD(CpuTraits, ggml_type_traits_cpu, field)
 CPU_TRAIT(from_float); CPU_TRAIT(vec_dot); CPU_TRAIT(vec_dot_type);
 // clang-format on

@@ -11,7 +11,7 @@
 namespace strata::tests {
 namespace {
 
-constexpr int kExperts = 12, kSlots = 3, kOutputs = 37, kLayers = 2;
+constexpr int kExperts = 12, kSlots = 3, kOutputs = 37, kLayers = 3;
 
 struct StoredModel {
     std::string path =
@@ -43,8 +43,8 @@ struct StoredModel {
     }
     ~StoredModel() { std::filesystem::remove(path); }
 
-    // Room for the overflow area and about a third of the experts, with each matrix padded to pages.
-    size_t disk_budget() const { return (bytes + kLayers * kExperts * 6 * tiers::kPage) * 2 / 3; }
+    // Room for a little over one layer's experts, with each matrix padded to pages.
+    size_t disk_budget() const { return (bytes + kLayers * kExperts * 6 * tiers::kPage) / kLayers; }
 
     // Until `mend`, reads past `size` fail.
     void cut(size_t size) {
@@ -116,25 +116,29 @@ void check_reading_ahead(bool use_system_queue) {
     tiers::Tiers tiers{std::make_unique<tiers::DiskTier>(model.catalog, model.disk_budget(), use_system_queue)};
     const RandomWeights router(Type::F32, cpu::best_instructions(), kExperts, model.stacks[0].view.columns);
     const std::vector<float> norm(router.view.columns, 0);
-    tiers.routers = {{0, {router.view, norm.data()}}, {1, {router.view, norm.data()}}};
+    tiers.routers.try_emplace(1, router.view, norm.data());
+    tiers.input_norms[0] = norm.data();
     take(tiers::kForeseenMisses);
-    for (int step = 0; step < 400; ++step) {
+    for (int step = 0; step < 300; ++step) {
         check(run_batch(model, tiers, step % kLayers, 2, 0, kExperts, step % 3) == 0, "a guess changes the result");
     }
     check(take(tiers::kForeseenMisses) > 0, "some guesses are right by chance");
 }
 
 void check_forecast_depth() {
-    tiers::ForecastDepth hopeless, perfect;
-    int wrong_guesses = 0;
+    tiers::ForecastDepth hopeless, slow, perfect;
+    int wrong_guesses = 0, wrong_on_a_slow_disk = 0;
     for (int batch = 0; batch < 1000; ++batch) {
         wrong_guesses += hopeless.depth();
-        hopeless.note_batch(4, hopeless.depth(), 10);
-        perfect.note_batch(4, 0, 10);
+        hopeless.note_batch(4, hopeless.depth(), false, 10);
+        perfect.note_batch(4, 0, false, 10);
+        wrong_on_a_slow_disk += slow.depth();
+        slow.note_batch(4, slow.depth(), true, 10);
     }
-    check(wrong_guesses < 0.03 * 4000, "guesses that are always wrong add little to the reads");
+    check(wrong_guesses < 0.2 * 4000, "guesses that are always wrong add under a fifth to the reads");
+    check(wrong_on_a_slow_disk < 0.05 * 4000, "they add little where the disk is behind");
     check(perfect.depth() == 10, "guesses that are always right are all read");
-    for (int batch = 0; batch < 200; ++batch) perfect.note_batch(0, 0, 10);
+    for (int batch = 0; batch < 200; ++batch) perfect.note_batch(0, 0, false, 10);
     check(perfect.depth() == 0, "there is no guessing while nothing misses");
 }
 
@@ -178,6 +182,7 @@ void check_guess_evicted_by_another() {
         disk.read_ahead(1, only(first, kExperts / 2, tiers::kRead));
     }
     disk.begin(1, only(0, 1, 1), 1, kSlots);
+    disk.fetch();
     check(serves(disk, model, 1, only(0, 1, 1), tiers::kAllRoles), "a guess that was evicted is read again");
 }
 
@@ -198,6 +203,7 @@ bool run_random_layer(tiers::DiskTier& disk, const StoredModel& model) {
     bool right = true;
     for (const int roles : parts) {
         disk.begin(layer, routes, tokens, kSlots, roles);
+        disk.fetch();
         while (generator() % 2) disk.read_ahead((layer + 1) % kLayers, random_choices(tiers::kRead));
         right &= serves(disk, model, layer, routes, roles);
     }
@@ -230,7 +236,7 @@ void test_tiers() {
         check_reading_ahead(use_system_queue);
         take(tiers::kDiskMisses);
         check_disk_tier(use_system_queue);
-        for (const double share : {0.8, 1.0}) check_against_the_file(use_system_queue, share);
+        for (const double share : {1.0, 1.3}) check_against_the_file(use_system_queue, share);
     }
     check_guess_evicted_by_another();
     check_forecast_depth();

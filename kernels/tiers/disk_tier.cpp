@@ -1,5 +1,6 @@
 #include "tiers/disk_tier.h"
 
+#include <functional>
 #include <stdexcept>
 #include <utility>
 
@@ -20,82 +21,95 @@ size_t padded_bytes(const Stack& stack) {
 
 }  // namespace
 
-DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
-    : catalog_(std::move(catalog)), files_(catalog_, false), reader_(use_system_queue) {
-    size_t total = 0, largest = 0;
-    for (const auto& [number, files] : catalog_) {
-        Layer layer{&files,
-                    Ranking(files.experts),
-                    {},
-                    0,
-                    nullptr,
-                    {},
-                    std::vector<int>(files.experts, -1),
-                    std::vector<Place>(files.experts)};
-        for (int role = 0; role < kRoles; ++role) {
-            layer.offsets[role] = layer.slot_bytes;
-            layer.slot_bytes += padded_bytes(files.stacks[role]);
-        }
-        total += layer.slot_bytes * files.experts;
-        largest = std::max(largest, layer.slot_bytes * files.experts);
-        layers_.emplace(number, std::move(layer));
+DiskTier::Layer::Layer(const LayerFiles& files) : files(&files), ranking(files.experts), places(files.experts) {
+    for (int role = 0; role < kRoles; ++role) {
+        offsets[role] = slot_bytes;
+        slot_bytes += padded_bytes(files.stacks[role]);
     }
-    if (budget < largest) throw std::runtime_error("the RAM budget is less than one layer's experts");
-
-    // With this share of each layer in slots, the overflow area for the rest of the largest fills the budget.
-    const double share = budget >= total ? 1 : double(budget - largest) / double(total - largest);
-    size_t used = 0, overflow = 0;
-    double owed = 0;  // what rounding has left over goes to the next layer
-    for (auto& [number, layer] : layers_) {
-        owed += share * layer.files->experts * layer.slot_bytes;
-        const int slots = std::min(layer.files->experts, int(owed / layer.slot_bytes));
-        owed -= double(slots) * layer.slot_bytes;
-        layer.owners.assign(slots, -1);
-        used += slots * layer.slot_bytes;
-        overflow = std::max(overflow, (layer.files->experts - slots) * layer.slot_bytes);
-    }
-    memory_.reset(new uint8_t[used + overflow + kPage]);
-    uint8_t* next = memory_.get() + (kPage - uintptr_t(memory_.get()) % kPage);
-#ifdef MADV_HUGEPAGE
-    madvise(next, used + overflow, MADV_HUGEPAGE);
-#endif
-    for (auto& [number, layer] : layers_) {
-        layer.memory = next;
-        next += layer.owners.size() * layer.slot_bytes;
-    }
-    overflow_ = next;
-    std::fill_n(overflow_, overflow, 0);  // or the first prompt would wait for its pages
 }
 
-// An empty slot, or else that of the lowest-ranked expert which is not in use. False if all are.
-bool DiskTier::give_slot(Layer& layer, int expert, const std::vector<int>& in_use) {
-    int best = -1;
-    for (int slot = 0; slot < int(layer.owners.size()); ++slot) {
-        const int owner = layer.owners[slot];
-        if (owner < 0) {
-            best = slot;
-            break;
-        }
-        if (!in_use[owner] && (best < 0 || layer.ranking.score(owner) < layer.ranking.score(layer.owners[best])))
-            best = slot;
+DiskTier::DiskTier(Catalog catalog, size_t budget, bool use_system_queue)
+    : catalog_(std::move(catalog)), files_(catalog_, false), reader_(use_system_queue) {
+    size_t total = 0;
+    for (const auto& [number, files] : catalog_) {
+        const size_t bytes = layers_.emplace(number, files).first->second.slot_bytes * files.experts;
+        if (bytes > budget) throw std::runtime_error("the RAM budget is less than one layer's experts");
+        total += bytes;
     }
-    if (best < 0) return false;
-    if (const int owner = std::exchange(layer.owners[best], expert); owner >= 0) {
-        wait_for(layer.places[owner]);  // a wrong guess may still be on its way
-        layer.slots[owner] = -1;
-        layer.places[owner].guessed = false;
+    const size_t size = std::min(budget, total);
+    lay_out_slots(size);
+    allocation_.reset(new uint8_t[size + kPage]);
+    memory_ = allocation_.get() + (kPage - uintptr_t(allocation_.get()) % kPage);
+#ifdef MADV_HUGEPAGE
+    madvise(memory_, size, MADV_HUGEPAGE);
+#endif
+}
+
+// The next slot always goes to the layer that has the smallest share of its experts in slots.
+void DiskTier::lay_out_slots(size_t budget) {
+    const auto share = [](const Layer& layer) { return double(layer.slots.size()) / layer.files->experts; };
+    const auto poorer = [&](const auto& one, const auto& other) { return share(one.second) < share(other.second); };
+    for (size_t used = 0; used < budget;) {
+        Layer& layer = std::min_element(layers_.begin(), layers_.end(), poorer)->second;
+        if (used + layer.slot_bytes <= budget) layer.slots.push_back({used});
+        used += layer.slot_bytes;
     }
-    layer.slots[expert] = best;
-    layer.places[expert].memory = layer.memory + best * layer.slot_bytes;
-    return true;
+}
+
+int DiskTier::layer_after(int layer) const {
+    const auto next = layers_.upper_bound(layer);
+    return next == layers_.end() ? kNone : next->first;
 }
 
 void DiskTier::wait_for(const Place& place) {
     for (const Read& read : place.reads) reader_.wait(read);
 }
 
-// A batch that has not used all its matrices may still have some on their way to the overflow area.
+void DiskTier::evict(Layer& layer, Slot& slot) {
+    if (slot.owner == kNone) return;
+    Place& place = layer.places[std::exchange(slot.owner, kNone)];
+    wait_for(place);  // a wrong guess may still be on its way
+    place.slot = kNone;
+    place.guessed = false;
+}
+
+// An empty slot, or else that of the lowest-ranked expert which is not in use. False if all are. The last slots are
+// filled first, since an overflow is least likely to reach them.
+bool DiskTier::give_slot(Layer& layer, int expert, const std::vector<int>& in_use) {
+    int best = kNone;
+    float lowest = INFINITY;
+    for (int slot = int(layer.slots.size()) - 1; slot >= 0 && layer.slots[slot].offset >= overflow_bytes_; --slot) {
+        const int owner = layer.slots[slot].owner;
+        const float score = owner == kNone ? -1 : in_use[owner] ? INFINITY : layer.ranking.score(owner);
+        if (score < lowest) best = slot, lowest = score;
+    }
+    if (best == kNone) return false;
+    evict(layer, layer.slots[best]);
+    layer.slots[best].owner = expert;
+    layer.places[expert].slot = best;
+    layer.places[expert].offset = layer.slots[best].offset;
+    return true;
+}
+
+// Makes room for the `experts` of a batch that the layer's slots can't take. That may cost it some of those slots.
+void DiskTier::reserve_overflow(const Layer& layer, int experts) {
+    overflow_bytes_ = 0;
+    for (size_t lost = 0; experts + lost > layer.slots.size(); ++lost) {
+        overflow_bytes_ = (experts + lost - layer.slots.size()) * layer.slot_bytes;
+        if (lost == layer.slots.size() || layer.slots[lost].offset >= overflow_bytes_) break;
+    }
+    if (!overflow_bytes_) return;
+    for (auto& [number, other] : layers_) {
+        for (Slot& slot : other.slots) {
+            if (slot.offset >= overflow_bytes_) break;
+            evict(other, slot);
+        }
+    }
+}
+
+// A batch that has not used all its matrices may still have some on their way to the overflow.
 void DiskTier::end_batch() {
+    fetch();
     for (size_t expert = 0; current_ && expert < current_routes_.size(); ++expert) {
         if (current_routes_[expert]) wait_for(current_->places[expert]);
     }
@@ -103,13 +117,17 @@ void DiskTier::end_batch() {
 }
 
 void DiskTier::warm(int number, const std::vector<float>& profile) {
+    end_batch();
+    overflow_bytes_ = 0;
     Layer& layer = layers_.at(number);
-    std::vector<int> experts = layer.ranking.seed(profile);
-    const size_t wanted = std::count_if(profile.begin(), profile.end(), [](float count) { return count >= 0; });
-    experts.resize(std::min(wanted, layer.owners.size()));
-    std::sort(experts.begin(), experts.end());  // as they lie in the file
     const std::vector<int> all(profile.size(), 1);
-    for (const int expert : experts) give_slot(layer, expert, all);
+    std::vector<int> experts;
+    for (const int expert : layer.ranking.seed(profile)) {
+        if (profile[expert] < 0 || layer.places[expert].slot != kNone) continue;
+        if (!give_slot(layer, expert, all)) break;
+        experts.push_back(expert);
+    }
+    std::sort(experts.begin(), experts.end());  // as they lie in the file
     start_reads(layer, experts);
     for (const int expert : experts) wait_for(layer.places[expert]);
 }
@@ -124,42 +142,47 @@ void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int
     current_ = &layer;
     current_routes_ = routes;
     roles_served_ = roles;
+    reserve_overflow(layer, int(routes.size() - std::count(routes.begin(), routes.end(), 0)));
+    reader_.poll();
     layer.ranking.age(tokens);
-    std::vector<int> unread;
-    int misses = 0, wrong_guesses = 0;
+    int right_guesses = 0, wrong_guesses = 0;
+    bool disk_is_behind = false;
     for (int expert = 0; expert < layer.files->experts; ++expert) {
         Place& place = layer.places[expert];
         const bool guessed = std::exchange(place.guessed, false);
-        wrong_guesses += guessed && !routes[expert];
+        if (guessed) ++(routes[expert] ? right_guesses : wrong_guesses);
         if (!routes[expert]) continue;
         layer.ranking.use(expert, float(routes[expert]), tokens);
-        place.hit = layer.slots[expert] >= 0 && !guessed;
-        if (place.hit) continue;
-        ++misses;
-        count(kDiskRoutes, routes[expert]);
-        if (!guessed) unread.push_back(expert);
+        place.at_hand =
+            place.slot != kNone && std::all_of(place.reads, place.reads + kRoles, std::mem_fn(&Read::is_done));
+        disk_is_behind |= guessed && !place.at_hand;
+        if (place.slot == kNone) unread_.push_back(expert);
+        if (place.slot == kNone || guessed) count(kDiskRoutes, routes[expert]);
     }
-    uint8_t* overflow = overflow_;
-    for (const int expert : unread) {
-        if (!give_slot(layer, expert, routes))
-            layer.places[expert].memory = std::exchange(overflow, overflow + layer.slot_bytes);
+    size_t overflow = 0;
+    for (const int expert : unread_) {
+        if (give_slot(layer, expert, routes)) continue;
+        layer.places[expert].offset = std::exchange(overflow, overflow + layer.slot_bytes);
     }
-    start_reads(layer, unread);
+    const int misses = int(unread_.size()) + right_guesses;
     count(kDiskMisses, misses);
-    count(kForeseenMisses, misses - unread.size());
-    if (tokens <= kMostDividedTokens) forecast_depth_.note_batch(misses, wrong_guesses, slots);
+    count(kForeseenMisses, right_guesses);
+    if (tokens <= kMostDividedTokens) forecast_depth_.note_batch(misses, wrong_guesses, disk_is_behind, slots);
+}
+
+void DiskTier::fetch() {
+    if (!unread_.empty()) start_reads(*current_, std::exchange(unread_, {}));
 }
 
 void DiskTier::read_ahead(int number, const std::vector<int>& guesses) {
     Layer& layer = layers_.at(number);
     std::vector<int> experts;
     for (int expert = 0; expert < layer.files->experts; ++expert) {
-        if (guesses[expert] != kRead || layer.slots[expert] >= 0 || !give_slot(layer, expert, guesses)) continue;
+        if (guesses[expert] != kRead || layer.places[expert].slot != kNone) continue;
+        if (!give_slot(layer, expert, guesses)) break;
         layer.places[expert].guessed = true;
         experts.push_back(expert);
     }
-    if (experts.empty()) return;
-    for (const Place& place : current_->places) wait_for(place);  // they would otherwise share the disk's time
     start_reads(layer, experts);
 }
 
@@ -170,7 +193,7 @@ void DiskTier::start_reads(Layer& layer, const std::vector<int>& experts) {
         if (!stack.rows) return;
         Read& read = *reads.emplace_back(&layer.places[expert].reads[role]);
         read.file = &files_.of(stack);
-        read.destination = layer.places[expert].memory + layer.offsets[role];
+        read.destination = memory_ + layer.places[expert].offset + layer.offsets[role];
         read.offset = stack.start(expert) / kPage * kPage;
         read.least = stack.start(expert) % kPage + stack.bytes();
         read.size = round_up(read.least, kPage);
@@ -187,16 +210,14 @@ std::string DiskTier::take_error() {
     if (error.empty()) return error;
     end_batch();
     for (auto& [number, layer] : layers_) {
-        for (Place& place : layer.places) wait_for(place), place.guessed = false;
-        std::fill(layer.owners.begin(), layer.owners.end(), -1);
-        std::fill(layer.slots.begin(), layer.slots.end(), -1);
+        for (Slot& slot : layer.slots) evict(layer, slot);
     }
     reader_.take_error();  // of guesses that were still on their way
     return error;
 }
 
 const uint8_t* DiskTier::matrix(int expert, int role) const {
-    return current_->places[expert].memory + current_->offsets[role] +
+    return memory_ + current_->places[expert].offset + current_->offsets[role] +
            current_->files->stacks[role].start(expert) % kPage;
 }
 

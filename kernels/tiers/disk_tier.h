@@ -1,7 +1,8 @@
-// Experts that RAM can't hold. Each layer has a share of the budget as slots, and misses are read in the background
-// while the hits are computed.
+// Experts that RAM can't hold. The budget is divided into slots, a like share for each layer, and misses are read in
+// the background while the hits are computed.
 //
-// A batch can need more experts than its layer has slots. The rest go to an overflow area that all layers share.
+// A batch can need more experts than its layer has slots. The rest overflow into the start of the memory, which
+// empties the slots there. The layers' slots are interleaved, so that each loses only a few.
 #pragma once
 
 #include "cpu/experts.h"
@@ -14,22 +15,28 @@ namespace strata::tiers {
 
 constexpr int kAllRoles = (1 << kRoles) - 1;
 
+// One thread at a time may call it, while any number read matrices that are at hand or have been fetched.
 class DiskTier final : public cpu::ExpertSource {
 public:
     DiskTier(Catalog catalog, size_t budget, bool use_system_queue = true);
 
     bool holds(int layer) const { return layers_.count(layer); }
+    int layer_after(int layer) const;  // the next that it holds, or -1
+    int experts_in(int layer) const { return layers_.at(layer).files->experts; }
 
-    // Before the first batch: fills a layer's slots with the experts that have the highest counts. One whose
-    // count is negative is left out.
+    // Before the first batch: fills a layer's slots with the experts that have the highest counts. One whose count is
+    // negative is left out.
     void warm(int layer, const std::vector<float>& profile);
 
-    // Gives a place to each expert that has routes, and starts reading the misses. Ends the previous batch, unless
-    // this is more of it: `roles` has a bit for each that will be read, and a block's products may come one by one.
+    // Gives a place to each expert that has routes. Ends the previous batch, unless this is more of it: `roles` has a
+    // bit for each that will be read, and a block's products may come one by one.
     void begin(int layer, const std::vector<int>& routes, int tokens, int slots, int roles = kAllRoles);
-    bool was_hit(int expert) const { return current_->places[expert].hit; }
+    bool is_at_hand(int expert) const { return current_->places[expert].at_hand; }
 
-    // Once this batch's misses have arrived, starts reading the experts that the next layer is guessed to need.
+    // Starts reading the batch's misses.
+    void fetch();
+
+    // Then starts reading the experts that another layer is guessed to need.
     void read_ahead(int next_layer, const std::vector<int>& guesses);
     int forecast_depth() const { return forecast_depth_.depth(); }
 
@@ -41,36 +48,48 @@ public:
     std::string take_error();
 
 private:
+    static constexpr int kNone = -1;
+
     struct Place {
-        uint8_t* memory = nullptr;
-        bool hit = false;
-        bool guessed = false;  // read ahead of the coming batch
+        int slot = kNone;
+        size_t offset = 0;     // in the memory: its slot's, or where it has overflowed to
+        bool at_hand = false;  // it had arrived when the current batch began
+        bool guessed = false;  // it was read ahead, and its layer has not run since
         Read reads[kRoles];
     };
 
+    struct Slot {
+        size_t offset;
+        int owner = kNone;
+    };
+
     struct Layer {
+        explicit Layer(const LayerFiles& files);
+
         const LayerFiles* files;
         Ranking ranking;
         size_t offsets[kRoles];  // in a slot
-        size_t slot_bytes;
-        uint8_t* memory;
-        std::vector<int> owners;    // by slot: an expert, or -1
-        std::vector<int> slots;     // by expert: a slot, or -1
+        size_t slot_bytes = 0;
+        std::vector<Slot> slots;    // by rising offset
         std::vector<Place> places;  // by expert
     };
 
+    void lay_out_slots(size_t budget);
+    void reserve_overflow(const Layer& layer, int experts);
     bool give_slot(Layer& layer, int expert, const std::vector<int>& in_use);
+    void evict(Layer& layer, Slot& slot);
     void end_batch();
     void wait_for(const Place& place);
     void start_reads(Layer& layer, const std::vector<int>& experts);
 
     Catalog catalog_;
     Files files_;
-    std::unique_ptr<uint8_t[]> memory_;
-    uint8_t* overflow_ = nullptr;
+    std::unique_ptr<uint8_t[]> allocation_;
+    uint8_t* memory_ = nullptr;
+    size_t overflow_bytes_ = 0;  // of the current batch
     std::map<int, Layer> layers_;
     Layer* current_ = nullptr;
-    std::vector<int> current_routes_;
+    std::vector<int> current_routes_, unread_;
     int roles_served_ = 0;
     ForecastDepth forecast_depth_;
     Reader reader_;  // last, so that it ends before the memory that it writes to

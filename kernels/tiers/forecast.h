@@ -6,14 +6,10 @@
 
 #include <vector>
 
-#include "cpu/dense.h"
+#include "cpu/job.h"
+#include "cpu/matrix.h"
 
 namespace strata::tiers {
-
-struct Router {
-    cpu::Weights weights;
-    const float* norm;  // the factors that its input has been scaled by, or null
-};
 
 // How many of a token's best guesses are worth reading.
 class ForecastDepth {
@@ -21,14 +17,16 @@ public:
     int depth() const { return recent_misses_ < kLeastMisses ? 0 : int(depth_); }
 
     // Settles where wrong guesses add a set share to the reads, which is at 0 for a model that can't be foreseen.
-    void note_batch(int misses, int wrong_guesses, int slots) {
+    // They cost little while the disk has time to spare, but they hold up one that is behind.
+    void note_batch(int misses, int wrong_guesses, bool disk_is_behind, int slots) {
         recent_misses_ += (misses - recent_misses_) / 64;
-        depth_ = std::clamp(depth_ + (kWaste * misses - wrong_guesses) / 8, 0.0f, float(slots));
+        const float allowed = (disk_is_behind ? kLeastWaste : kMostWaste) * misses;
+        depth_ = std::clamp(depth_ + (allowed - wrong_guesses) / 8, 0.0f, slots + 0.99f);
     }
 
 private:
-    static constexpr float kWaste = 0.025f;
-    static constexpr float kLeastMisses = 1;  // per layer: with fewer, the extra product costs more than it saves
+    static constexpr float kLeastWaste = 0.03f, kMostWaste = 0.17f;
+    static constexpr float kLeastMisses = 0.25f;  // per layer: with fewer, the extra product costs more than it saves
 
     float depth_ = 1, recent_misses_ = 0;
 };
@@ -36,23 +34,27 @@ private:
 // What to do about each expert of a layer.
 enum Guess { kUnlikely, kKeep, kRead };
 
-// The forecast for one batch.
-class Forecast {
+// A coarse copy of a layer's router. The original is often in F32, and takes as long to read as several experts.
+class Router {
 public:
-    Forecast(const Router& own, const Router& next, int tokens, int threads);
-    Forecast(const Forecast&) = delete;
+    // `norm` has the factors that the router's input is scaled by, or is null.
+    Router(const cpu::Weights& weights, const float* norm);
+    Router(const Router&) = delete;
 
-    // In this order, with the job run in between.
-    void take_inputs(const cpu::Rows<const float>& inputs);
-    std::vector<int> guesses(int depth, int slots);
+    static bool can_copy(const cpu::Weights& weights);
+    bool takes(int columns, int experts) const { return weights_.columns == columns && weights_.rows == experts; }
 
-    cpu::DenseJob& job() { return job_; }
+    // A Guess for each expert, from an earlier layer's inputs, which have been scaled by `their_norm`. The best
+    // `depth` of each token are to be read, and the best `slots` kept.
+    std::vector<int> guesses(const cpu::Rows<const float>& inputs, const float* their_norm, int tokens, int depth,
+                             int slots) const;
 
 private:
-    Router own_, next_;
-    int tokens_;
-    std::vector<float> inputs_, scores_;
-    cpu::DenseJob job_;
+    std::vector<float> scores(const cpu::Rows<const float>& inputs, const float* their_norm, int tokens) const;
+
+    std::vector<uint8_t> bytes_;
+    cpu::Weights weights_;
+    const float* norm_;
 };
 
 }  // namespace strata::tiers

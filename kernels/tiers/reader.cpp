@@ -2,12 +2,13 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 namespace strata::tiers {
 namespace {
 
 constexpr int kThreads = 6;  // enough to keep an NVMe drive's queue from running dry
-constexpr int kQueued = 48;  // few enough that the drive's own queue takes them all without blocking
+constexpr int kQueued = 64;  // few enough that the drive's own queue takes them all without blocking
 
 }  // namespace
 
@@ -25,6 +26,7 @@ Reader::~Reader() {
 }
 
 void Reader::start(const std::vector<Read*>& reads) {
+    if (reads.empty()) return;
     const std::lock_guard no_polling(queue_mutex_);
     const size_t queued = queue_.submit(reads);
     for (size_t index = 0; index < reads.size(); ++index) {
@@ -38,15 +40,19 @@ void Reader::start(const std::vector<Read*>& reads) {
     wanted_.notify_all();
 }
 
+void Reader::poll() {
+    const std::unique_lock lock(queue_mutex_, std::try_to_lock);
+    if (!lock) return;
+    for (const auto& [ended, whole] : queue_.poll()) {
+        if (!whole) perform(*ended);  // which gets the rest, or the reason
+        ended->state = Read::kDone;
+    }
+}
+
 void Reader::wait(const Read& read) {
     while (read.state == Read::kInSystemQueue) {
-        if (const std::unique_lock lock(queue_mutex_, std::try_to_lock); lock) {
-            for (const auto& [ended, whole] : queue_.poll()) {
-                if (!whole) perform(*ended);  // which gets the rest, or the reason
-                ended->state = Read::kDone;
-            }
-        }
-        std::this_thread::yield();
+        poll();
+        if (read.state == Read::kInSystemQueue) std::this_thread::yield();
     }
     if (read.state == Read::kDone) return;
     std::unique_lock lock(mutex_);

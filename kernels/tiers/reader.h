@@ -21,6 +21,9 @@ public:
     // Each must stay where it is, and be waited for before it is started again.
     void start(const std::vector<Read*>& reads);
 
+    // Takes note of the reads that have ended.
+    void poll();
+
     void wait(const Read& read);
 
     // Why a read has failed since the last call, or empty. It gave zeros.

@@ -20,7 +20,7 @@ SystemQueue::~SystemQueue() {
 }
 
 size_t SystemQueue::submit(const std::vector<Read*>& reads) {
-    std::vector<iocb> requests(std::min(depth_, reads.size()));
+    std::vector<iocb> requests(std::min(depth_ - under_way_, reads.size()));
     std::vector<iocb*> pointers;
     for (iocb& request : requests) {
         const Read& read = *reads[pointers.size()];
@@ -33,12 +33,15 @@ size_t SystemQueue::submit(const std::vector<Read*>& reads) {
         request.aio_offset = int64_t(read.offset);
         pointers.push_back(&request);
     }
-    return pointers.empty() ? 0
-                            : std::max(0L, syscall(SYS_io_submit, context_, long(pointers.size()), pointers.data()));
+    if (pointers.empty()) return 0;
+    const size_t started = std::max(0L, syscall(SYS_io_submit, context_, long(pointers.size()), pointers.data()));
+    under_way_ += started;
+    return started;
 }
 
 std::vector<std::pair<Read*, bool>> SystemQueue::poll() {
-    constexpr long kMost = 16;
+    if (!under_way_) return {};
+    constexpr long kMost = 64;
     io_event events[kMost];
     timespec no_wait{};
     const long count = syscall(SYS_io_getevents, context_, 0L, kMost, events, &no_wait);
@@ -47,6 +50,7 @@ std::vector<std::pair<Read*, bool>> SystemQueue::poll() {
         Read* read = reinterpret_cast<Read*>(uintptr_t(events[index].data));
         ended.emplace_back(read, events[index].res >= int64_t(read->least));
     }
+    under_way_ -= ended.size();
     return ended;
 }
 

@@ -19,6 +19,8 @@ struct Read {
     size_t size = 0;
     size_t least = 0;
     std::atomic<State> state{kDone};
+
+    bool is_done() const { return state == kDone; }
 };
 
 // For one thread at a time.
@@ -35,7 +37,7 @@ public:
     std::vector<std::pair<Read*, bool>> poll();
 
 private:
-    [[maybe_unused]] size_t depth_;
+    [[maybe_unused]] size_t depth_, under_way_ = 0;
     [[maybe_unused]] unsigned long context_ = 0;
 };
 

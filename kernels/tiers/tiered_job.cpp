@@ -10,6 +10,7 @@ namespace strata::tiers {
 TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tiers, int threads)
     : block_(block),
       layer_(layer),
+      tiers_(tiers),
       disk_(*tiers.disk),
       divided_(block.tokens <= kMostDividedTokens),
       ids_(block.tokens * block.slots),
@@ -28,15 +29,6 @@ TieredJob::TieredJob(const cpu::ExpertBlock& block, int layer, const Tiers& tier
         }
         wave_workspaces_[wave] = shared_.add(waves_[wave].emplace(part, threads).workspace_bytes(threads));
     }
-    if (!divided_ || !block.up || block.inputs_by_slot || !disk_.forecast_depth() || !disk_.holds(layer + 1)) return;
-    const auto own = tiers.routers.find(layer), next = tiers.routers.find(layer + 1);
-    const auto fits = [&](auto router) {
-        return router != tiers.routers.end() && router->second.weights.rows == block.experts &&
-               router->second.weights.columns == block.up.columns;
-    };
-    if (!fits(own) || !fits(next)) return;
-    forecast_.emplace(own->second, next->second, block.tokens, threads);
-    forecast_workspace_ = shared_.add(forecast_->job().workspace_bytes(threads));
 }
 
 void TieredJob::divide() {
@@ -52,20 +44,28 @@ void TieredJob::divide() {
         if (divided_ && counter) counter->fetch_add(1, std::memory_order_relaxed);
     }
     disk_.begin(layer_, routes_, block_.tokens, block_.slots, block_.up ? kAllRoles : 1 << block_.down.role);
-    if (forecast_) {
-        forecast_->take_inputs(block_.inputs);
-        forecast_->job().attach(shared(forecast_workspace_));
-    }
+    if (!divided_) disk_.fetch();
     for (int wave = 0; wave < kWaves && waves_[wave]; ++wave) {
         waves_[wave]->attach(shared(wave_workspaces_[wave]));
         if (!divided_) return;
         waves_[wave]->redirect({shared(results_), block_.slots * row_bytes, row_bytes});
         for (size_t route = 0; route < ids_.size(); ++route) {
             const int id = ids_[route];
-            const bool in_wave = id >= 0 && disk_.was_hit(id) == (wave == kAtHand);
+            const bool in_wave = id >= 0 && disk_.is_at_hand(id) == (wave == kAtHand);
             wave_ids_[wave][route] = in_wave ? id : -1;
         }
     }
+}
+
+void TieredJob::read() {
+    disk_.fetch();
+    const int next = disk_.layer_after(layer_), depth = disk_.forecast_depth();
+    const auto router = tiers_.routers.find(next);
+    if (!depth || !block_.up || router == tiers_.routers.end()) return;
+    if (!router->second.takes(block_.up.columns, disk_.experts_in(next))) return;
+    const auto norm = tiers_.input_norms.find(layer_);
+    const float* factors = norm == tiers_.input_norms.end() ? nullptr : norm->second;
+    disk_.read_ahead(next, router->second.guesses(block_.inputs, factors, block_.tokens, depth, block_.slots));
 }
 
 void TieredJob::combine(int token) {
@@ -90,12 +90,10 @@ void TieredJob::combine(int token) {
 
 void TieredJob::run(int thread) {
     dividing_.run_and_wait(1, [this](int) { divide(); });
-    if (forecast_) forecast_->job().run(thread);
+    if (divided_) reading_.run(1, [this](int) { read(); });
     waves_[kAtHand]->run(thread);
     if (!divided_) return;
-    reading_ahead_.run(bool(forecast_), [this](int) {
-        disk_.read_ahead(layer_ + 1, forecast_->guesses(disk_.forecast_depth(), block_.slots));
-    });
+    reading_.wait(1);
     waves_[kArriving]->run(thread);
     for (auto& wave : waves_) wave->wait();
     combining_.run(block_.tokens, [this](int token) { combine(token); });

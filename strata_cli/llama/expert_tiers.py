@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_cli.base.errors import EngineError, StrataError
-from strata_cli.base.expert_use import ExpertUse
+from strata_cli.base.expert_use import UNCOUNTED, ExpertUse
 from strata_cli.llama.kernels import Kernels
-from strata_cli.llama.mapping import drop_pages, mapped_ranges
+from strata_cli.llama.mapping import drop_pages, is_tiered, mapped_ranges
 from strata_cli.planning.plan import DISK, RAM, Part, Plan
 from strata_cli.planning.profile import NewerProfileError, model_name, read_profile, write_profile
 from strata_cli.planning.shape import EXPERT_TENSOR
@@ -53,9 +53,8 @@ class ExpertTiers:
             self._open_disk_tier(kernels)
         elif plan.size(Part.EXPERTS, DISK):
             notice("Without Strata's expert kernels, the system decides which experts stay in RAM.")
-        if self._on_disk or plan.gpu_layers:
-            # Loading reads the whole file in, though what went to a GPU or stays on disk isn't needed there.
-            drop_pages(mapped_ranges(spec, experts_only=False))
+        if plan.gpu_layers:  # what went to a GPU isn't needed here
+            drop_pages(mapped_ranges(spec, lambda _: True))
         self.restart_counting()
 
     def _read_profile(self) -> list[list[int]]:
@@ -71,7 +70,7 @@ class ExpertTiers:
         for path, header in zip(self._spec.shards.paths, self._spec.shards.headers, strict=True):
             for tensor in header.tensors:
                 match = re.fullmatch(EXPERT_TENSOR, tensor.name)
-                roles = _ROLES[match[2]] if match and int(match[1]) < self._shape[0] else ()
+                roles = _ROLES[match[2]] if match and is_tiered(self._spec, tensor) else ()
                 for part, role in enumerate(roles):
                     start = header.data_start + tensor.offset + part * tensor.size // tensor.shape[2] // 2
                     layer = int(tensor.name.split(".")[1])
@@ -79,7 +78,7 @@ class ExpertTiers:
         if problem := kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM)):
             raise EngineError(f"Can't keep experts on disk: {problem}.\nTry another --ram-budget-gib.")
         if self._plan.gpu_layers:
-            self._mapped_experts = mapped_ranges(self._spec, experts_only=True)
+            self._mapped_experts = mapped_ranges(self._spec, lambda tensor: is_tiered(self._spec, tensor))
 
     def warm(self, progress: Callable[[float], None], on_gpu: Callable[[int, int], bool] | None = None) -> None:
         """Fills the disk tier's share of RAM, with the profile's busiest experts first. `on_gpu` names any to skip."""
@@ -132,7 +131,7 @@ class ExpertTiers:
     def after_step(self, tokens: int = 0) -> ExpertUse:
         """What was counted since the last call. Raises ExpertReadError if the step's results are wrong."""
         if not (self._kernels and self._expert_layers):
-            return ExpertUse()
+            return UNCOUNTED
         layers, totals = self._layer_totals(), self._totals()
         (computed, skipped), step = layers - self._last_layers, _since(self._last_totals, totals)
         self._last_layers, self._last_totals, self._unsaved = layers, totals, True
@@ -148,7 +147,7 @@ class ExpertTiers:
         # Where llama.cpp gives a GPU a whole layer, the kernels see none of its routes.
         gpu = int(skipped.sum()) if (computed + skipped)[self._expert_layers].all() else None
         hits = gpu if self.gpu_engine or not self._plan.experts_on_host else ram
-        return ExpertUse(gpu or 0, ram, disk, hits or 0, disk_bytes, 0)
+        return ExpertUse(gpu, ram, disk, hits, disk_bytes, None)
 
     def save_profile(self, *, now: bool = False) -> None:
         """Keeps the pack's profile up to date: every so often, or `now`. Cheap enough to call after each step."""

@@ -52,6 +52,10 @@ class Kernels:
         """Whether the type has one of Strata's own on this processor. The others use ggml's dot products."""
         return bool(self.handle.strata_has_kernel(_TYPE_NUMBERS[weight_type]))
 
+    def map_on_demand(self, on: bool) -> None:
+        """Whether llama.cpp leaves the files that it maps unread."""
+        self.handle.strata_map_on_demand(on)
+
     def share_thread_pool(self, pool: ctypes.c_void_p) -> None:
         self.handle.strata_set_thread_pool(pool)
 

@@ -1,37 +1,97 @@
-"""The pages of a model's files that are mapped into this process."""
+"""The pages of a model's files that are mapped into this process. Only Linux says where they are."""
 
 import ctypes
 import mmap
+import os
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from strata_cli.planning.shape import EXPERT_TENSOR
+from strata_cli.llama.kernels import Kernels
+from strata_cli.packs.header import TensorInfo
+from strata_cli.planning.plan import DISK, Part, Plan
+from strata_cli.planning.shape import EXPERT_TENSOR, TABLE_TENSOR
 from strata_cli.planning.spec import ModelSpec
 
+Ranges = list[tuple[int, int]]  # starts and lengths
+Choice = Callable[[TensorInfo], bool]
 
-def mapped_ranges(spec: ModelSpec, *, experts_only: bool) -> list[tuple[int, int]]:
-    """The addresses and lengths at which the model's files are mapped. Only Linux says."""
+_READ_AHEAD_BYTES = 128 * 1024  # Linux cuts a longer request down to the drive's window, which is at least this
+_MADV_POPULATE_READ = 22
+
+
+def is_tiered(spec: ModelSpec, tensor: TensorInfo) -> bool:
+    """Whether it holds experts that the disk tier may have. Those of a draft head stay in RAM."""
+    match = re.fullmatch(EXPERT_TENSOR, tensor.name)
+    return match is not None and int(match[1]) < len(spec.shape.layers)
+
+
+def _file_ranges(spec: ModelSpec, chosen: Choice) -> dict[str, Ranges]:
+    return {
+        str(path.resolve()): [(header.data_start + t.offset, t.size) for t in header.tensors if chosen(t)]
+        for path, header in zip(spec.shards.paths, spec.shards.headers, strict=True)
+    }
+
+
+def mapped_ranges(spec: ModelSpec, chosen: Choice) -> Ranges:
+    """Where the chosen tensors are in memory, from the start of a page."""
     if sys.platform != "linux":
         return []
-    spans: dict[str, list[tuple[int, int]]] = {}
-    for path, header in zip(spec.shards.paths, spec.shards.headers, strict=True):
-        tensors = (t for t in header.tensors if not experts_only or re.fullmatch(EXPERT_TENSOR, t.name))
-        spans[str(path.resolve())] = [
-            (header.data_start + t.offset, header.data_start + t.offset + t.size) for t in tensors
-        ]
-    ranges = []
+    in_files, ranges = _file_ranges(spec, chosen), []
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         addresses, _, offset, _, _, *name = line.split(maxsplit=5)
         low, high = (int(address, 16) for address in addresses.split("-"))
-        for start, end in spans.get("".join(name), ()):
-            first = max(low, (low + start - int(offset, 16)) // mmap.PAGESIZE * mmap.PAGESIZE)
-            if (last := min(high, low + end - int(offset, 16))) > first:
+        for start, size in in_files.get("".join(name), ()):
+            address = low + start - int(offset, 16)
+            first = max(low, address // mmap.PAGESIZE * mmap.PAGESIZE)
+            if (last := min(high, address + size)) > first:
                 ranges.append((first, last - first))
     return ranges
 
 
-def drop_pages(ranges: list[tuple[int, int]]) -> None:
-    """They are read from the file again if they are ever needed."""
+def _advise(ranges: Ranges, advice: int) -> None:
+    madvise = ctypes.CDLL(None).madvise
     for address, length in ranges:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
+
+
+def drop_pages(ranges: Ranges) -> None:
+    """They are read from the file again if they are ever needed."""
+    if ranges:
+        _advise(ranges, mmap.MADV_DONTNEED)
+
+
+def _start_reading(spec: ModelSpec, chosen: Choice) -> None:
+    for path, ranges in _file_ranges(spec, chosen).items():
+        with Path(path).open("rb") as file:
+            for start, size in ranges:
+                for offset in range(start, start + size, _READ_AHEAD_BYTES):
+                    length = min(_READ_AHEAD_BYTES, start + size - offset)
+                    os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
+
+
+@contextmanager
+def experts_left_on_disk(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Iterator[None]:
+    """A model that llama.cpp loads in here is read but for what the plan leaves on disk."""
+    if not (kernels and plan.size(Part.EXPERTS, DISK)) or sys.platform != "linux":
+        yield
+        return
+
+    def is_lazy(tensor: TensorInfo) -> bool:
+        return tensor.name == TABLE_TENSOR and plan.size(Part.TABLE, DISK) > 0
+
+    def is_dense(tensor: TensorInfo) -> bool:
+        return not (is_lazy(tensor) or is_tiered(spec, tensor))
+
+    _start_reading(spec, is_dense)
+    kernels.map_on_demand(True)
+    try:
+        yield
+    finally:
+        kernels.map_on_demand(False)
+    if not plan.gpu_layers:  # or the first reply would wait for these pages
+        _advise(mapped_ranges(spec, is_dense), _MADV_POPULATE_READ)
+    # llama.cpp has turned the system's reading ahead off, which an upload of experts to a GPU needs.
+    _advise(mapped_ranges(spec, lambda tensor: not is_lazy(tensor)), mmap.MADV_NORMAL)

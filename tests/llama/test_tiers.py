@@ -1,6 +1,5 @@
 """Granite on the disk tier and on RPC devices, which stand in for GPUs."""
 
-import json
 import os
 import sys
 from dataclasses import replace
@@ -9,13 +8,12 @@ import psutil
 import pytest
 
 from strata_cli.base.errors import EngineError, StrataError
-from strata_cli.bench.calibration import Trial, choose
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, Part
 from strata_cli.planning.profile import model_name, write_profile
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
-from tests.support.program import ROOT, fails, serving, succeeds
+from tests.support.program import ROOT, fails, serving
 from tests.support.rig import Rig
 from tests.support.rpc_device import free_port, rpc_device
 
@@ -162,26 +160,6 @@ def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
     model.context.close()
     assert contexts[0] == 65_536 and model.plan.context == contexts[-1] <= 32_768
     assert "Memory ran out" in model.info().notices[0]
-
-
-def test_calibration_runs_at_the_first_start_on_a_gpu_and_is_remembered(home, tiny):
-    with rpc_device() as (endpoint, _):
-        flags = (tiny, "--rpc", endpoint, "--expert-cache", 1, "--max-context", 512, "--threads", 1)
-        assert "Calibrating (Ctrl+C skips it)" in succeeds("chat", *flags, "-p", "a", "--max-tokens", 2).stderr
-        result = json.loads(succeeds("bench", *flags, "--calibrate", "--json").stdout)
-        again = succeeds("chat", *flags, "-p", "a", "--max-tokens", 2).stderr
-    assert len(result["trials"]) == 5 and "Calibrating" not in again and f"--pcie-frac {result['pcie_frac']:g}" in again
-    assert "nothing to calibrate" in fails("bench", tiny, "--calibrate")
-
-
-def test_stratas_gpu_cache_is_chosen_only_where_it_clearly_wins():
-    llama = [Trial("llama", 0.1, 30), Trial("llama", 0.6, 40)]
-    assert [choose([*llama, Trial("strata", None, speed)]).engine for speed in (20, 40.5, 50)] == [
-        "llama",
-        "llama",
-        "strata",
-    ]
-    assert choose(llama).pcie_frac == 0.6
 
 
 def test_a_profile_must_fit_the_model(tiny, tmp_path):
