@@ -1,14 +1,36 @@
 """Where the user types."""
 
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from os.path import commonprefix
 
 from textual import events
 from textual.message import Message
-from textual.widgets import TextArea
+from textual.widgets import Input, TextArea
 
 from strata_cli.base.text import printable
+
+# Terminals send a pasted line break as a carriage return, and TextArea can't hold Unicode's own separators.
+_LINE_BREAK = re.compile("\r\n?|[\u2028\u2029]")
+
+
+def _overlooked_text(event: events.Key) -> str:
+    """Text that Textual would drop, because str.isprintable is false for it.
+
+    That is joiners, direction marks, every space but the plain one, private-use glyphs, and emoji newer than Python.
+    """
+    text = event.character or ""
+    return "" if event.is_printable or any(unicodedata.category(each) in ("Cc", "Cs") for each in text) else text
+
+
+class LineInput(Input):
+    async def _on_key(self, event: events.Key) -> None:
+        if text := _overlooked_text(event):
+            self.replace(text, *self.selection)
+            event.stop()
+            event.prevent_default()
 
 
 class Composer(TextArea):
@@ -50,6 +72,8 @@ class Composer(TextArea):
             self._submit()
         elif event.key in ("ctrl+j", "shift+enter", "alt+enter"):
             self.replace("\n", *self.selection, maintain_selection_offset=False)
+        elif text := _overlooked_text(event):
+            self.replace(_LINE_BREAK.sub("\n", text), *self.selection, maintain_selection_offset=False)
         elif event.key == "tab":
             self.put(max(self.text, commonprefix(self._complete(self.text)), key=len))  # noqa: RUF071
         elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
@@ -62,5 +86,4 @@ class Composer(TextArea):
         event.prevent_default()
 
     async def _on_paste(self, event: events.Paste) -> None:
-        # Terminals send a pasted line break as a carriage return. TextArea's own handler runs next.
-        event.text = printable(event.text.replace("\r\n", "\n").replace("\r", "\n"))
+        event.text = printable(_LINE_BREAK.sub("\n", event.text))  # TextArea's own handler runs next

@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup
 from textual.content import Content
 from textual.screen import ModalScreen
-from textual.widgets import Input, Label, OptionList
+from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
 from strata_cli.base.errors import StrataError
@@ -22,6 +22,7 @@ from strata_cli.llama.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
 from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.tui.composer import LineInput
 from strata_cli.tui.threads import in_thread
 
 
@@ -50,7 +51,7 @@ class _Chooser(ModalScreen[str | None]):
     def __init__(self, title: str, placeholder: str, keys: str) -> None:
         super().__init__()
         self._title = Label(title, markup=False)
-        self._input = Input(placeholder=placeholder)
+        self._input = LineInput(placeholder=placeholder)
         self._options = OptionList()
         self._options.can_focus = False
         self._keys = keys
@@ -108,7 +109,9 @@ class ModelChooser(_Chooser):
     """Lists the packs and the catalogue, or else the sizes of one repository."""
 
     def __init__(self, options: EngineOptions, sizes: Sequence[Source] = ()) -> None:
-        super().__init__("Choose a model", "Or type a .gguf path or org/repo", "Enter: choose    Esc: back")
+        super().__init__(
+            "Choose a model", "Or type a short name, a .gguf path or org/repo", "Enter: choose    Esc: back"
+        )
         self._engine_options, self._sizes = options, sizes
         self._packer = Packer(quantize, Reporter())
 
@@ -132,7 +135,8 @@ class ModelChooser(_Chooser):
             return
         self._title.update("Choose a model")
         for offer in offers:
-            title = offer.reference + " (recommended)" * (offer is best_offer(offers))
+            title = f"{offer.short_name}: " * bool(offer.short_name) + offer.reference
+            title += " (recommended)" * (offer is best_offer(offers))
             detail = f"download {offer.download}; {offer.placement}" if offer.runs else offer.placement
             self._options.add_option(_option(offer.reference, title, detail, disabled=not offer.runs))
         if self._highlighted is None:

@@ -70,9 +70,9 @@ def is_command(text: str) -> bool:
 
 
 def find_command(text: str) -> tuple[Command, str]:
-    name, argument = [*text[1:].split(maxsplit=1), "", ""][:2]
+    name, argument = [*re.split(r"\s", text[1:], maxsplit=1), ""][:2]
     if found := COMMANDS.get(name.lower() or "help"):
-        return found, argument.strip()
+        return found, argument.strip(" \t\n")  # a no-break space is typed on purpose
     nearest = get_close_matches(name.lower(), COMMANDS, 1, cutoff=0)[0]
     raise StrataError(f"There is no command /{name}. Did you mean /{nearest}? /help lists them.")
 
