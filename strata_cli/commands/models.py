@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-app = typer.Typer(help="List, verify and remove packs.", rich_markup_mode=None)
+app = typer.Typer(help="List, describe, verify and remove packs.", rich_markup_mode=None)
 
 
 @app.callback(invoke_without_command=True)
@@ -43,6 +43,18 @@ def list_packs() -> None:
 
 
 @app.command()
+def show(
+    name: Annotated[str | None, typer.Argument(help="Default: the last one used.", show_default=False)] = None,
+) -> None:
+    """Describe a pack, and how it would run on this machine."""
+    from strata_cli.base.text import printable
+    from strata_cli.commands.pack_facts import describe_pack, find_pack
+
+    for topic, fact in describe_pack(find_pack(name)):
+        print(printable(f"{topic + ':':<14}{fact}").replace("\n", "\n" + " " * 14), flush=True)
+
+
+@app.command()
 def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.", show_default=False)] = None) -> None:
     """Check that a pack's files are all there and undamaged."""
     from strata_cli.base.errors import StrataError
@@ -74,8 +86,22 @@ def remove(name: str) -> None:
 
 @app.command()
 def clean() -> None:
-    """Delete unfinished downloads."""
+    """Delete unfinished downloads, and the prefix cache on disk. Packs and chats stay."""
+    import shutil
+    from contextlib import suppress
+
+    from strata_cli.base.text import format_size
     from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.engine.kv.disk import cache_folder
     from strata_cli.packs.store import Store
 
     print(f"Deleted {Store().delete_downloads(TerminalReporter())} unfinished downloads.")
+    freed = 0
+    for path in cache_folder().rglob("*"):
+        with suppress(FileNotFoundError):  # a running server evicts files too
+            if path.is_file():
+                size = path.stat().st_size
+                path.unlink()
+                freed += size
+    shutil.rmtree(cache_folder(), ignore_errors=True)
+    print(f"Deleted {format_size(freed)} of the prefix cache.")
