@@ -88,7 +88,14 @@ class EngineOptions:
         None, "Engine", "N", "Tokens of the KV cache kept in VRAM; the rest stay in RAM. Default: all.", ge=0, le=2**24
     )
     prefill: int | None = option(None, "Engine", "N", "Prompt tokens read per step.", ge=1, le=32_768)
-    parallel: int = option(4, "Engine", "N", "Requests generated at once.", ge=1, le=64)
+    parallel: int | None = option(
+        None,
+        "Engine",
+        "N",
+        "Requests generated at once. Default: 4, or fewer for a hybrid on a small GPU.",
+        ge=1,
+        le=64,
+    )
     prefix_cache_mib: int | None = option(
         None, "Engine", "N", "RAM for parked conversations. Default: what is spare, up to 4,096.", ge=0
     )

@@ -1,9 +1,67 @@
 """How long-running work reports to whoever is watching."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
+
+from strata_cli.base.text import format_size
 
 Update = Callable[[float], None]
+
+_BAR_WIDTH = 20
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(max(1, round(seconds)), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class Task:
+    """Work that is under way, in words. Its rate is from the first update to the latest."""
+
+    def __init__(self, description: str, total: float | None = None, unit: Literal["", "bytes", "tokens"] = "") -> None:
+        self.description, self.total, self.unit = description, total, unit
+        self.done = self.rate = 0.0
+        self._first: tuple[float, float] | None = None  # a time, and how much was done by then
+        self._updated_at = self._reported_at = time.monotonic()
+
+    @classmethod
+    def reading(cls, total: int, cached: int) -> "Task":
+        task = cls("Reading the prompt", total, "tokens")
+        task.update(cached)
+        return task
+
+    def update(self, done: float) -> None:
+        self.done, self._updated_at = done, time.monotonic()
+        began, start = self._first = self._first or (self._updated_at, done)
+        if self._updated_at - began > 0.5 and done > start:
+            self.rate = (done - start) / (self._updated_at - began)
+
+    def is_due(self, seconds: float) -> bool:
+        """True once in that many seconds: for a log, which can't redraw a line."""
+        if due := self._updated_at - self._reported_at >= seconds:
+            self._reported_at = self._updated_at
+        return due
+
+    @property
+    def share(self) -> float:
+        return min(1, self.done / self.total) if self.total else 0
+
+    def describe(self, *, with_bar: bool = False) -> str:
+        if not self.total:
+            return f"{self.description}…"
+        facts = [f"{self.done:,.0f}/{self.total:,.0f} tokens" if self.unit == "tokens" else f"{self.share:.0%}"]
+        if self.rate and self.unit:
+            facts.append(f"{self.rate:,.0f} tok/s" if self.unit == "tokens" else f"{format_size(self.rate)}/s")
+        # Once the estimate has run out, it is known to be wrong.
+        if self.rate and (left := (self.total - self.done) / self.rate - (time.monotonic() - self._updated_at)) > 0:
+            facts.append(f"{format_duration(left)} left")
+        width = _BAR_WIDTH // 2 if self.unit == "tokens" else _BAR_WIDTH  # so that it all fits in 80 columns
+        bar = f" {'━' * int(self.share * width):·<{width}}" if with_bar else ":"
+        return f"{self.description}{bar} {', '.join(facts)}"
 
 
 class Reporter:

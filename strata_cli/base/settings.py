@@ -87,18 +87,20 @@ def read_config() -> Config:
     path = config_file()
     if not path.exists():
         return Config({}, {})
+    text = read_text(path, _MAX_CONFIG_BYTES).replace("\r", "\n")
     try:
-        stored = tomllib.loads(read_text(path, _MAX_CONFIG_BYTES).replace("\r", "\n"))
+        stored = tomllib.loads(text)
         own = {
             key.strip().lower(): stored.pop(key) for key in list(stored) if key.strip().lower() in ("format", "packs")
         }
-        if own.get("format", CONFIG_FORMAT) != CONFIG_FORMAT:
+        if own.get("format", CONFIG_FORMAT) not in (CONFIG_FORMAT, str(CONFIG_FORMAT)):
             raise StrataError(f"{path} is in a format other than {CONFIG_FORMAT}. Update Strata to use it.")
         return Config(_settings(stored, str(path)), _packs(own.get("packs", {})))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise StrataError(
-            f"{path} is not valid TOML: {error}.\nWrite each line as key = 123 or key = 'text', with straight quotes."
-        ) from None
+        advice = "Write each line as key = 123 or key = 'text', with straight quotes."
+        if "\u00a0" in text:  # as text copied from a web page has
+            advice += " The file has no-break spaces: type plain ones in their place."
+        raise StrataError(f"{path} is not valid TOML: {error}.\n{advice}") from None
 
 
 @cache
@@ -170,7 +172,11 @@ def chosen(options: EngineOptions) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in options.given or value != getattr(usual, name)}
 
 
+def pack_table(pack: str) -> dict[str, Any]:
+    return _pack_options(read_config(), pack.lower())
+
+
 def for_pack(options: EngineOptions, pack: str) -> EngineOptions:
     """With that pack's table from config.toml applied."""
-    table = _pack_options(read_config(), pack.lower())
+    table = pack_table(pack)
     return dataclasses.replace(options, **table | chosen(options)) if table else options

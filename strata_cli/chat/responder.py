@@ -1,8 +1,10 @@
 """Whatever answers in a chat: a model loaded here, or one that a server already has."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Protocol, Self
 
+from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Turn
 from strata_cli.engine.stream import EventStream
@@ -23,8 +25,8 @@ class Responder(Protocol):
     context: int
     sees_pictures: bool
 
-    def reply(self, turn: Turn) -> Replying:
-        """Raises StrataError if the turn is refused."""
+    def reply(self, turn: Turn, reporter: Reporter) -> Replying:
+        """Raises StrataError if the turn is refused. `reporter` is shown any wait for the model to load again."""
 
     def close(self) -> None: ...
 
@@ -36,8 +38,10 @@ class LocalResponder:
         self.context = model.engine.info.plan.context
         self.sees_pictures = model.engine.info.sees_pictures
 
-    def reply(self, turn: Turn) -> Replying:
-        return EventStream(self._model.engine, self._model.prepare(turn))
+    def reply(self, turn: Turn, reporter: Reporter) -> Replying:
+        is_down = self._model.engine.state in ("stopped", "loading")
+        with reporter.task(f"Loading {self.name}") if is_down else nullcontext():
+            return EventStream(self._model.engine, self._model.prepare(turn))
 
     def close(self) -> None:
         self._model.close()

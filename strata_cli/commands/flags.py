@@ -15,7 +15,7 @@ ModelArgument = Annotated[
     typer.Argument(
         metavar="[MODEL]",
         show_default=False,
-        help="A pack, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. Default: the last one used.",
+        help="A pack, a short name, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. Default: the last one used.",
     ),
 ]
 PortOption = Annotated[int | None, typer.Option(metavar="N", help="Which server, if several are running.")]

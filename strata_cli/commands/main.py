@@ -11,7 +11,7 @@ import typer
 import strata_cli
 from strata_cli.base.errors import StrataError
 from strata_cli.base.text import printable
-from strata_cli.commands import bench, chat, connect, doctor, models, monitor, pack, serve, servers
+from strata_cli.commands import bench, chat, connect, doctor, launch, models, monitor, pack, serve, servers
 
 app = typer.Typer(
     help="Runs large mixture-of-experts GGUF models on an ordinary PC.",
@@ -21,9 +21,12 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich would double the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (chat.chat, serve.serve, pack.pack, bench.bench, servers.status, servers.stop, monitor.monitor):
+for command in (chat.chat, serve.serve, pack.pack, bench.bench):
+    app.command()(command)
+for command in (servers.status, servers.logs, servers.stop, monitor.monitor):
     app.command()(command)
 app.add_typer(models.app, name="models")
+app.command(cls=launch.LaunchCommand)(launch.launch)
 app.command()(connect.connect)
 app.command()(doctor.doctor)
 

@@ -6,4 +6,4 @@ def monitor(port: PortOption = None) -> None:
     from strata_cli.server.registry import the_server
     from strata_cli.tui.monitor import MonitorApp
 
-    MonitorApp(the_server(port)).run()
+    MonitorApp(the_server(port, starting=True)).run()

@@ -12,6 +12,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import decode_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.pictures import Picture
+from strata_cli.base.progress import Task
 from strata_cli.base.text import encodable, format_size, printable
 from strata_cli.chat.chat_model import find_model
 from strata_cli.chat.responder import LocalResponder, Responder
@@ -19,7 +20,7 @@ from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.chat.transcript import describe_ending
 from strata_cli.commands.loading import start_model
 from strata_cli.commands.terminal import TerminalReporter
-from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Text
+from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
 from strata_cli.server.client import attach
 
 _MAX_PIPED_BYTES = 16 * 10**6
@@ -45,8 +46,9 @@ def _write(events: Iterable[Event], entry: Entry, reporter: TerminalReporter) ->
     with ExitStack() as reading:
         update = None
         for event in events:
-            if isinstance(event, Progress):
-                update = update or reading.enter_context(reporter.task("Reading the prompt", event.total))
+            if isinstance(event, Started):
+                update = reading.enter_context(reporter.showing(Task.reading(event.prompt_tokens, event.cached_tokens)))
+            elif isinstance(event, Progress) and update:
                 update(event.done)
             elif isinstance(event, Reasoning):
                 reading.close()
@@ -86,7 +88,7 @@ def answer_once(
         cleanup.callback(responder.close)
         chat.model = spec.name
         chat.entries.append(Entry("user", text, pictures=pictures))
-        events = cleanup.enter_context(responder.reply(chat.turn()))
+        events = cleanup.enter_context(responder.reply(chat.turn(), reporter))
         chat.entries.append(answer := Entry("assistant"))
         if store:
             cleanup.callback(store.save, chat)

@@ -27,22 +27,21 @@ def serve(
     server: ServerOptions,
     engine: EngineOptions,
 ) -> None:
-    """Serve a model on the OpenAI and Anthropic APIs."""
+    """Serve a model, and any pack that a request names, on the OpenAI and Anthropic APIs."""
     from strata_cli.chat.chat_model import find_model
     from strata_cli.commands.loading import start_model
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.server import run
     from strata_cli.server.background import start_in_background
+    from strata_cli.server.packs import PackLoader
 
     reporter = TerminalReporter()
     warn_if_exposed(server, reporter)
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         if not background:
-            with start_model(spec, reporter) as loaded:
-                run.serve(loaded, listener, server)
+            run.serve(PackLoader(spec, engine, start_model), listener, server, TerminalReporter(bars_only=True))
             return
-    with reporter.task(f"Loading {spec.name}"):
-        running = start_in_background(spec.folder, engine, server)
+    running = start_in_background(spec.folder, engine, server, reporter)
     print(f"Serving {running.model} at {running.url}")
-    reporter.note(f"Log: {running.log}\n`strata stop` stops it.")
+    reporter.note(f"Log: {running.log}\n`strata logs -f` follows it, and `strata stop` stops the server.")

@@ -6,9 +6,13 @@ from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
-from strata_cli.base.progress import Reporter, Update
+from strata_cli.base.progress import Reporter, Task, Update
 from strata_cli.base.text import printable
+
+_LINE_SECONDS = 5
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -17,8 +21,10 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 
 class TerminalReporter(Reporter):
-    def __init__(self) -> None:
+    def __init__(self, *, bars_only: bool = False) -> None:
+        """With `bars_only`, a task shows only on a terminal: something else writes it to a log."""
         self.console = plain_console(stderr=True)
+        self._bars_only = bars_only
 
     def notice(self, text: str) -> None:
         self.console.print(printable(text), style="yellow", soft_wrap=True)
@@ -35,7 +41,8 @@ class TerminalReporter(Reporter):
     @contextmanager
     def task(self, description: str, total: float | None = None, *, in_bytes: bool = False) -> Iterator[Update]:
         if not self.console.is_terminal:
-            self.note(f"{description}...")
+            if not self._bars_only:
+                self.note(f"{description}...")
             yield lambda done: None
             return
         columns: list[progress.ProgressColumn] = [
@@ -51,3 +58,24 @@ class TerminalReporter(Reporter):
         ) as bar:
             task = bar.add_task(printable(description), total=total)
             yield lambda done: bar.update(task, completed=done)
+
+    @contextmanager
+    def showing(self, task: Task) -> Iterator[Update]:
+        """In the task's own words: one line that is redrawn, or off a terminal, a new one now and then."""
+
+        def update(done: float) -> None:
+            task.update(done)
+            if not self.console.is_terminal and task.is_due(_LINE_SECONDS):
+                self.note(task.describe())
+
+        if not self.console.is_terminal:
+            yield update
+            return
+        with Live(
+            get_renderable=lambda: Text(printable(task.describe(with_bar=True))),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+        ):
+            yield update

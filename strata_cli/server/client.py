@@ -4,24 +4,29 @@ import base64
 import http.client
 import json
 import re
+import select
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, replace
 from typing import Self
 from urllib.parse import urlsplit
 
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.pictures import Picture
-from strata_cli.base.progress import Reporter
+from strata_cli.base.progress import Reporter, Update
+from strata_cli.base.sampling import Sampling, chosen_sampling, with_defaults
 from strata_cli.chat.conversation import Json, Turn
 from strata_cli.chat.responder import Replying
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
 from strata_cli.planning.spec import ModelSpec
 from strata_cli.server.registry import RunningServer, running_servers
 
-STATUS_ROUTE = "/_strata/status"  # private: it serves `strata monitor`, and changes with it
+# Private: they serve Strata's own commands, and change with them.
+STATUS_ROUTE, LOAD_ROUTE = "/_strata/status", "/_strata/load"
+_LOOK_SECONDS = 0.25
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
 
@@ -34,15 +39,93 @@ def _gone(server: RunningServer) -> str:
     return f"The server at {server.url} has stopped answering."
 
 
-def fetch_status(server: RunningServer) -> Json:
+def fetch_status(server: RunningServer, *, brief: bool = False) -> Json:
+    """`brief` leaves out the routing counts and the recent requests."""
     try:
         with closing(_connect(server, 5)) as link:
-            link.request("GET", STATUS_ROUTE, headers=server.headers)
+            link.request("GET", STATUS_ROUTE + "?brief" * brief, headers=server.headers)
             status: Json = json.load(link.getresponse())
             status["totals"]
     except (*_NETWORK_ERRORS, ValueError, KeyError):
         raise StrataError(_gone(server)) from None
-    return status
+    return {
+        "model": server.model,
+        "state": "running",
+        "tasks": [],
+        "awaiting_model": 0,
+    } | status  # an older one's lacks them
+
+
+def describe_state(status: Json) -> str:
+    engine, waiting = status["engine"], status["awaiting_model"]
+    words = {
+        "loading": "loading",
+        "unloading": "unloading",
+        "unloaded": "unloaded; the next request loads it",
+        "stalled": "stalled: the engine is making no progress",
+    }
+    if status["state"] == "running" and engine:
+        return f"{engine['running']} running, {engine['waiting'] + waiting} waiting"
+    return words.get(status["state"], "the engine is down; the next request starts it") + f", {waiting} waiting" * bool(
+        waiting
+    )
+
+
+class LoadingWatch(ExitStack):
+    """Shows here what a server is loading."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__()
+        self._reporter, self._looked_at = reporter, 0.0
+        self._shown: tuple[str, Update] | None = None
+
+    def show(self, name: str, share: float | None) -> None:
+        if not self._shown or self._shown[0] != name:
+            self.close()
+            self._shown = name, self.enter_context(self._reporter.task(name, None if share is None else 1))
+        self._shown[1](share or 0)
+
+    def look(self, server: RunningServer) -> None:
+        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at = time.monotonic()
+        with suppress(StrataError):  # whoever is waiting for it finds out
+            status = fetch_status(server, brief=True)
+            if status["state"] == "loading" and status["tasks"]:
+                self.show(status["tasks"][0]["name"], status["tasks"][0]["share"])
+            elif not server.starting:
+                self.show("Waiting for the server", None)
+
+
+def _post(
+    server: RunningServer, link: http.client.HTTPConnection, route: str, body: Json, reporter: Reporter
+) -> tuple[socket.socket, http.client.HTTPResponse]:
+    """Raises what the server refuses the request for. It answers only once it has the model loaded."""
+    with ExitStack() as on_failure:
+        on_failure.callback(link.close)
+        try:
+            link.request("POST", route, json.dumps(body), server.headers)
+            with LoadingWatch(reporter) as watch:
+                while not select.select([link.sock], [], [], _LOOK_SECONDS)[0]:
+                    watch.look(server)
+            connection, response = link.sock, link.getresponse()
+            refusal = json.load(response)["error"]["message"] if response.status != 200 else None
+        except (*_NETWORK_ERRORS, ValueError):
+            raise StrataError(f"{_gone(server)}\nStart it again, or open the model afresh.") from None
+        if refusal:
+            sizes = re.search(r"maximum context length is (\d+) tokens.* has (\d+) tokens", refusal)
+            raise ContextOverflowError(int(sizes[2]), int(sizes[1])) if sizes else RequestError(refusal)
+        on_failure.pop_all()
+    return connection, response
+
+
+def load_model(
+    server: RunningServer, name: str, context: int | None = None, reporter: Reporter | None = None
+) -> RunningServer:
+    """Returns once the server has that pack loaded, with at least that context."""
+    with closing(_connect(server, None)) as link:
+        _, response = _post(server, link, LOAD_ROUTE, {"model": name, "context": context}, reporter or Reporter())
+        return replace(server, **json.load(response), starting=False)
 
 
 def _part(part: str | Picture) -> Json:
@@ -51,8 +134,9 @@ def _part(part: str | Picture) -> Json:
     return {"type": "image_url", "image_url": {"url": "data:image/*;base64," + base64.b64encode(part.data).decode()}}
 
 
-def _body(turn: Turn) -> Json:
+def _body(model: str, turn: Turn) -> Json:
     return {
+        "model": model,
         "messages": [
             {"role": m.role, "content": list(map(_part, m.parts)), "reasoning_content": m.reasoning}
             for m in turn.messages
@@ -80,20 +164,10 @@ def _finish(timings: Json) -> Finish:
 
 
 class _RemoteReply:
-    def __init__(self, server: RunningServer, turn: Turn) -> None:
+    def __init__(self, server: RunningServer, turn: Turn, reporter: Reporter) -> None:
         self._server, self._cancelled, self._started = server, False, False
-        self._link = _connect(server, None)
-        try:
-            self._link.request("POST", "/v1/chat/completions", json.dumps(_body(turn)), server.headers)
-            self._socket, self._response = self._link.sock, self._link.getresponse()
-            refusal = json.load(self._response)["error"]["message"] if self._response.status != 200 else None
-        except (*_NETWORK_ERRORS, ValueError):
-            self._link.close()
-            raise StrataError(f"{_gone(server)}\nStart it again, or open the model afresh.") from None
-        if refusal:
-            self._link.close()
-            sizes = re.search(r"maximum context length is (\d+) tokens.* has (\d+) tokens", refusal)
-            raise ContextOverflowError(int(sizes[2]), int(sizes[1])) if sizes else RequestError(refusal)
+        self._link, body = _connect(server, None), _body(server.model, turn)
+        self._socket, self._response = _post(server, self._link, "/v1/chat/completions", body, reporter)
 
     def _events(self, chunk: Json) -> Iterator[Event]:
         if "error" in chunk:
@@ -133,22 +207,27 @@ class _RemoteReply:
 
 
 class RemoteResponder:
-    def __init__(self, server: RunningServer) -> None:
-        self._server = server
+    """Each request names its pack, so the replies stay that pack's if another client has the server switch."""
+
+    def __init__(self, server: RunningServer, sampling: Sampling) -> None:
+        self._server, self._sampling = server, sampling
         self.name, self.context, self.sees_pictures = server.model, server.context, server.sees_pictures
 
-    def reply(self, turn: Turn) -> Replying:
-        return _RemoteReply(self._server, turn)
+    def reply(self, turn: Turn, reporter: Reporter) -> Replying:
+        return _RemoteReply(
+            self._server, replace(turn, sampling=with_defaults(turn.sampling, self._sampling)), reporter
+        )
 
     def close(self) -> None:
         """The server isn't this chat's to stop."""
 
 
 def attach(spec: ModelSpec, reporter: Reporter) -> RemoteResponder | None:
-    """To a server that is running this model, if there is one."""
-    server = next((server for server in running_servers() if server.model == spec.name), None)
+    """To a server whose current model is this one, if there is one."""
+    server = next((server for server in running_servers(starting=True) if server.model == spec.name), None)
     if not server:
         return None
     settings = "" if spec.options == EngineOptions() else " Its engine settings apply."
-    reporter.notice(f"Using the server at {server.url}, which has this model loaded.{settings}")
-    return RemoteResponder(server)
+    reporter.notice(f"Using the server at {server.url}, which has this model.{settings}")
+    ready = load_model(server, spec.name, None, reporter) if server.starting else server
+    return RemoteResponder(ready, chosen_sampling(spec.options))

@@ -7,7 +7,7 @@ process ends, so a record that a crash left behind is never mistaken for whichev
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
 
 _FORMAT = 1
-_GRACE_SECONDS = 15
+_GRACE_SECONDS = 75  # the engine gets a minute of it to save its conversations
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class RunningServer:
     sees_pictures: bool
     api_key: str | None  # the record is readable by its owner alone
     log: str | None
+    starting: bool = False  # until its first model has loaded, when the facts about that are filled in
 
     @property
     def port(self) -> int:
@@ -48,13 +49,18 @@ def _record_path(pid: int) -> Path:
 
 
 @contextmanager
-def registered(server: RunningServer) -> Iterator[None]:
+def registered(server: RunningServer) -> Iterator[Callable[[RunningServer], None]]:
+    """Yields a function that brings the record up to date."""
+
+    def write(record: RunningServer) -> None:
+        write_atomically(path, json.dumps({"format": _FORMAT, **asdict(record)}))
+
     path = _record_path(server.pid)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        write_atomically(path, json.dumps({"format": _FORMAT, **asdict(server)}))
+        write(server)
         try:
-            yield
+            yield write
         finally:
             path.unlink(missing_ok=True)
     with suppress(OSError):
@@ -72,24 +78,27 @@ def _is_alive(path: Path) -> bool:
     return False
 
 
-def running_servers() -> list[RunningServer]:
+def running_servers(*, starting: bool = False) -> list[RunningServer]:
+    """With `starting`, also those that are still loading their first model."""
     servers = []
     for path in _record_path(0).parent.glob("*.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, TypeError):
             if _is_alive(path):
-                stored = json.loads(path.read_text(encoding="utf-8"))
-                servers.append(RunningServer(**{name: stored[name] for name in RunningServer.__annotations__}))
-    return sorted(servers, key=lambda server: server.port)
+                stored = dict(json.loads(path.read_text(encoding="utf-8")))
+                servers.append(RunningServer(**{k: v for k, v in stored.items() if k in RunningServer.__annotations__}))
+    return sorted((server for server in servers if starting or not server.starting), key=lambda server: server.port)
 
 
-def the_server(port: int | None) -> RunningServer:
-    servers = [server for server in running_servers() if port in (None, server.port)]
+def the_server(port: int | None, *, starting: bool = False) -> RunningServer:
+    servers = [server for server in running_servers(starting=True) if port in (None, server.port)]
     if not servers:
         where = f" on port {port}" if port else ""
         raise StrataError(f"No server is running{where}.\nStart one with `strata serve --background`.")
     if len(servers) > 1:
         ports = ", ".join(str(server.port) for server in servers)
         raise StrataError(f"Several servers are running, on ports {ports}.\nChoose one with --port.")
+    if servers[0].starting and not starting:
+        raise StrataError(f"The server is still loading {servers[0].model}.\n`strata status` shows how far it is.")
     return servers[0]
 
 

@@ -1,22 +1,23 @@
 """Runs the server in this process until it is told to stop."""
 
-import asyncio
-import logging
 import os
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from dataclasses import replace
 
 import uvicorn
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import ServerOptions
-from strata_cli.chat.chat_model import ChatModel
+from strata_cli.base.progress import Reporter
 from strata_cli.server.app import make_app
-from strata_cli.server.background import LOG_VARIABLE
+from strata_cli.server.host import Card, Host, Loader
 from strata_cli.server.ledger import log
+from strata_cli.server.logs import start_logging
 from strata_cli.server.registry import RunningServer, registered
 from strata_cli.server.service import Service
 
@@ -51,27 +52,11 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
-        super().__init__(config)
-        self._service = service
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # uvicorn's own would raise the signal again afterwards, which skips cleaning up.
-        self.force_exit = self.should_exit
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.to_thread(self._service.shut_down)
-        await super().shutdown(sockets)
-
-
-def serve(model: ChatModel, listener: socket.socket, options: ServerOptions) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
-    service, info = Service(model, options.queue), model.engine.info
+@contextmanager
+def answering(host: Host, listener: socket.socket, options: ServerOptions) -> Iterator[str]:
+    """Answers HTTP on another thread, and yields the URL."""
     config = uvicorn.Config(
-        make_app(service, options),
+        make_app(Service(host, options.queue), options),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -79,17 +64,45 @@ def serve(model: ChatModel, listener: socket.socket, options: ServerOptions) -> 
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
-    record = RunningServer(
-        pid=os.getpid(),
-        url=_url(listener),
-        model=model.name,
-        context=info.plan.context,
-        parallel=model.engine.spec.options.parallel,
-        sees_pictures=info.sees_pictures,
-        api_key=options.api_key,
-        log=os.environ.get(LOG_VARIABLE),
-    )
-    with registered(record):
-        log.info("Serving %s at %s", model.name, record.url)
-        _Server(config, service).run([listener])
+    server, url = uvicorn.Server(config), _url(listener)
+
+    def run() -> None:
+        try:
+            server.run([listener])
+        finally:
+            host.stop()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def serve(loader: Loader, listener: socket.socket, options: ServerOptions, terminal: Reporter) -> None:
+    """Models are loaded on this thread, where a signal can interrupt that, and /health answers meanwhile."""
+
+    def announce(card: Card) -> None:
+        plan = card.info.plan
+        facts = replace(record, model=card.name, context=plan.context, parallel=plan.sequences, starting=False)
+        try:
+            update(replace(facts, sees_pictures=card.info.sees_pictures))
+        except OSError as error:  # a full disk must not cost the model that has just loaded
+            if host.loads == 1:
+                raise
+            log.warning("`strata status` will show the wrong model: %s", error)
+        log.info("Serving %s at %s", card.name, record.url)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    log_path, host = start_logging(), Host(loader, terminal, options.idle_unload)
+    with answering(host, listener, options) as url:
+        record = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
+        with registered(record) as update:
+            try:
+                host.run(announce)
+            except (KeyboardInterrupt, SystemExit):
+                if not host.loads:
+                    raise
     log.info("Stopped")

@@ -1,42 +1,85 @@
 """The bridge between the event loop and the engine, with the bound on the queue."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
+from strata_cli.base.progress import Task
 from strata_cli.chat.chat_model import ChatModel
+from strata_cli.engine.client import Engine
 from strata_cli.engine.types.events import Event, Finish
 from strata_cli.engine.types.request import Request
+from strata_cli.server.activity import Readings
 from strata_cli.server.errors import ApiError
+from strata_cli.server.host import Host, Ticket
 from strata_cli.server.ledger import Ledger
+
+_QUEUE_IS_FULL = "The queue is full. Try again shortly, or raise the server's --queue."
+_LOOK_SECONDS = 0.25  # between looks at whether a waiting client is still there
 
 
 class Job:
     """The sequences of one HTTP request."""
 
-    def __init__(self, api: str, count: int) -> None:
-        self.api = api
+    def __init__(self, api: str, count: int, engine: Engine, ticket: Ticket) -> None:
+        self.api, self.engine, self.ticket = api, engine, ticket
         self.open = count  # sequences that the engine has not finished
         self.numbers: list[int] = []
         self.events: asyncio.Queue[tuple[int, list[Event]]] = asyncio.Queue()
+        self.readings = Readings()
 
 
 class Service:
-    def __init__(self, model: ChatModel, queue_limit: int) -> None:
-        self.model = model
+    def __init__(self, host: Host, queue_limit: int) -> None:
+        self.host = host
         self.ledger = Ledger()
-        self.closing = False
-        self._limit = model.engine.spec.options.parallel + queue_limit
+        self._queue_limit = queue_limit
         self._jobs: set[Job] = set()
 
-    async def start(self, api: str, requests: Sequence[Request]) -> Job:
-        if self.closing:
+    def tasks(self) -> list[Task]:
+        loading = self.host.reporter.current
+        return [*([loading] if loading else []), *(task for job in self._jobs for task in job.readings.tasks.values())]
+
+    def _room(self) -> int:
+        """How many more sequences may run or wait."""
+        card = self.host.cards.get(self.host.name)
+        return (card.info.plan.sequences if card else 1) + self._queue_limit - sum(job.open for job in self._jobs)
+
+    @asynccontextmanager
+    async def using(
+        self, name: str, is_gone: Callable[[], Awaitable[bool]], context: int = 0
+    ) -> AsyncIterator[ChatModel]:
+        """The pack of that name, or else the current model. Nothing is loaded for a client that has left."""
+        ticket = self.host.ask(self.host.pack_named(name), context)
+        try:
+            if not ticket.granted.done():
+                await self._wait(ticket, is_gone)
+            yield ticket.granted.result()
+        finally:
+            self.host.leave(ticket)
+
+    async def _wait(self, ticket: Ticket, is_gone: Callable[[], Awaitable[bool]]) -> None:
+        if self.host.waiting > self._room():
+            raise ApiError(429, _QUEUE_IS_FULL)
+        granted = asyncio.wrap_future(ticket.granted)
+        try:
+            while not (await asyncio.wait([granted], timeout=_LOOK_SECONDS))[0]:
+                if await is_gone():
+                    raise ClientDisconnect
+            await granted
+        finally:
+            granted.cancel()
+
+    async def start(self, api: str, model: ChatModel, requests: Sequence[Request]) -> Job:
+        """Call it while `using` the model, which the job then holds until its sequences have finished."""
+        if self.host.closing:
             raise ApiError(503, "The server is shutting down.")
-        if sum(job.open for job in self._jobs) >= self._limit:
-            raise ApiError(429, "The queue is full. Try again shortly, or raise the server's --queue.")
-        job, loop = Job(api, len(requests)), asyncio.get_running_loop()
+        if self._room() <= 0:
+            raise ApiError(429, _QUEUE_IS_FULL)
+        job, loop = Job(api, len(requests), model.engine, self.host.share()), asyncio.get_running_loop()
 
         def sink(index: int, events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -44,27 +87,27 @@ class Service:
 
         self._jobs.add(job)
         try:
-            job.numbers = await run_in_threadpool(self.model.engine.submit, requests, sink)
+            job.numbers = await run_in_threadpool(model.engine.submit, requests, sink)
         except BaseException:
-            self._jobs.discard(job)
+            self._end(job)
             raise
-        if self.closing:
+        if self.host.closing:
             self.cancel(job)
         return job
 
     def _deliver(self, job: Job, index: int, events: list[Event]) -> None:
         job.events.put_nowait((index, events))
+        job.readings.note(index, events)
         if isinstance(events[-1], Finish):
-            self.ledger.finished(job.api, events[-1])
             job.open -= 1
             if not job.open:
-                self._jobs.discard(job)
+                self._end(job)
+            self.ledger.finished(job.api, events[-1])
+
+    def _end(self, job: Job) -> None:
+        self._jobs.discard(job)
+        self.host.leave(job.ticket)
 
     def cancel(self, job: Job) -> None:
         if job.open:
-            self.model.engine.cancel(*job.numbers)
-
-    def shut_down(self) -> None:
-        """Closing the engine ends every open reply at once, even in the middle of a long step."""
-        self.closing = True
-        self.model.close()
+            job.engine.cancel(*job.numbers)

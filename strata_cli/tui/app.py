@@ -5,6 +5,7 @@ import gc
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from textual import work
@@ -69,6 +70,7 @@ class ChatApp(App[None]):
         self._saver = Saver(self.store, lambda text: self.tell(text, problem=True))
         self._loading: ScreenReporter | None = None
         self._pending: PendingReply | None = None
+        self._awaiting = ScreenReporter(self.status, self)  # of the pending reply's wait for a model
         self._answering = False
 
     def compose(self) -> ComposeResult:
@@ -188,12 +190,13 @@ class ChatApp(App[None]):
     async def _answer(self, entries: list[Entry], typed: str | None) -> None:
         try:
             await self._reply(entries, await self._start(entries), from_composer=typed is not None)
-        except StrataError as error:
+        except (StrataError, AbandonedError) as error:
             if typed is not None and not self.composer.text:
                 self.composer.put(typed)
             first_line = str(error).partition("\n")[0]
             full = isinstance(error, ContextOverflowError)
-            self.history.note(f"{first_line} Nothing was sent.\n{_WAYS_ON}" if full else str(error), problem=True)
+            if isinstance(error, StrataError):
+                self.history.note(f"{first_line} Nothing was sent.\n{_WAYS_ON}" if full else str(error), problem=True)
         finally:
             self._pending, self._answering = None, False
             self.status.replying, self.status.task_shown = False, None
@@ -207,7 +210,8 @@ class ChatApp(App[None]):
         last_message = max(index for index, entry in enumerate(entries) if entry.role == "user")
         wishes = replace(self.chat.preferences, first_entry=min(self.chat.preferences.first_entry, last_message))
         self._pending = PendingReply(self.responder, replace(self.chat, entries=entries, preferences=wishes).turn())
-        await in_thread(self._pending.start)
+        self._awaiting = ScreenReporter(self.status, self)
+        await in_thread(partial(self._pending.start, self._awaiting))
         self.chat.model, self.chat.preferences = self.responder.name, wishes
         return self._pending
 
@@ -241,6 +245,7 @@ class ChatApp(App[None]):
 
     def action_stop(self) -> None:
         if self._pending:
+            self._awaiting.abandoned = True
             self._pending.cancel()
         elif self._loading:
             self._loading.abandoned = True

@@ -19,13 +19,15 @@ from textual.widgets import Sparkline, Static
 from strata_cli.base.errors import StrataError
 from strata_cli.base.text import format_size, printable
 from strata_cli.chat.conversation import Json
-from strata_cli.server.client import fetch_status
+from strata_cli.planning.layout import Part
+from strata_cli.server.client import describe_state, fetch_status
 from strata_cli.server.registry import RunningServer
 from strata_cli.tui.threads import in_thread
 
 POLL_SECONDS = 1.0
 _FADE = 0.8  # of the heat, at each poll that finds new routes
 _SHADES = 12
+_MOST_TASKS = 4
 
 
 def _pooled(values: NDArray[np.float64], most: int, axis: int) -> NDArray[np.float64]:
@@ -62,14 +64,17 @@ def _requests(recent: list[Json], most: int) -> Table:
 
 def _memory(status: Json) -> str:
     engine, totals, plan = status["engine"], status["totals"], status["plan"]
+    if not plan or status["state"] in ("unloaded", "loading"):
+        return "No model is in memory." if status["state"] == "unloaded" else ""
     lines = []
     for place, parts in plan["places"].items():
-        experts = parts.get("experts", 0) + parts.get("expert cache", 0)
-        planned = sum(parts.values()) - parts.get("parked conversations", 0)
+        experts = parts.get(Part.EXPERTS, 0) + parts.get(Part.EXPERT_CACHE, 0)
+        planned = sum(parts.values()) - parts.get(Part.PREFIX_CACHE, 0)
         lines.append(f"{place}: {format_size(planned)}" + (f", experts {format_size(experts)}" if experts else ""))
     if engine:
         lines.append(f"Resident: {format_size(engine['resident_bytes'])}")
-        lines.append(f"Parked: {format_size(engine['parked_bytes'])}")
+        lines.append(f"Prefixes in RAM: {format_size(engine['parked_bytes'])}")
+        lines.append(f"Prefixes on disk: {format_size(engine.get('saved_bytes', 0))}")
         lines.append(f"KV cache: {engine['cells_used']:,}/{plan['context']:,}")
     return "\n".join([*lines, f"Prompt tokens reused: {totals['cached'] / max(totals['prompt'], 1):.0%}"])
 
@@ -78,7 +83,7 @@ class MonitorApp(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [("q,escape,ctrl+c", "quit"), ("t", "toggle_dark")]
     CSS = """
-    #heading { height: 1; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    #heading { height: auto; min-height: 2; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
     Sparkline, #memory, #experts, #requests { border: round $primary; padding: 0 1; }
     Sparkline { height: 5; }
     Horizontal { height: 3fr; }
@@ -117,13 +122,16 @@ class MonitorApp(App[None]):
             heading.update(f"{error} q quits.")
             return
         engine, requests = status["engine"], self.query_one("#requests", Static)
-        load = f"{engine['running']} running, {engine['waiting']} waiting" if engine else "the engine is down"
-        heading.update(printable(f"{load} · q quits · {server.url} · {server.model}"))
+        title = f"{describe_state(status)} · q quits · {server.url} · {status['model']}"
+        heading.update(printable("\n".join([title, *(task["text"] for task in status["tasks"][:_MOST_TASKS])])))
         self.query_one("#memory", Static).update(_memory(status))
         requests.update(_requests(status["recent"], max(1, requests.size.height - 1)))
+        self._show_speed(engine["tokens_written"] if engine else 0)
         if engine:
-            self._show_speed(engine["tokens_written"])
             self._show_experts(engine["routing"])
+        else:
+            self._routes = self._heat = 0.0
+            self.query_one("#experts", Static).update("")
 
     def _show_speed(self, written: int) -> None:
         now, line = time.monotonic(), self.query_one(Sparkline)
@@ -140,6 +148,8 @@ class MonitorApp(App[None]):
             panel.update("No routing to show: the model is dense, or Strata's backend is off.")
             return
         routes = np.array(routing, np.float64)
+        if np.shape(self._routes) != routes.shape:  # another model's
+            self._routes = self._heat = 0.0
         new = np.maximum(routes - self._routes, 0)
         self._routes, self._heat = routes, self._heat * (_FADE if new.any() else 1) + new
         cold, hot = (Color.parse(self.theme_variables[name]) for name in ("surface", "accent"))

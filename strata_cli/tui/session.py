@@ -8,7 +8,6 @@ from contextlib import suppress
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
-from strata_cli.bench.calibration import calibrated
 from strata_cli.chat.chat_model import ChatModel, find_model
 from strata_cli.chat.conversation import Turn
 from strata_cli.chat.responder import LocalResponder, Replying, Responder
@@ -26,7 +25,7 @@ def open_responder(
     """`release` frees the model in use. It is called as late as can be, so that a typo costs nothing."""
     spec = find_model(reference, options, reporter)
     release()
-    responder: Responder = attach(spec, reporter) or LocalResponder(ChatModel(calibrated(spec, reporter), reporter))
+    responder: Responder = attach(spec, reporter) or LocalResponder(ChatModel(spec, reporter))
     Store().remember(spec.name)
     return responder
 
@@ -60,9 +59,9 @@ class PendingReply:
         self._replying: Replying | None = None
         self.cancelled = False
 
-    def start(self) -> None:
+    def start(self, reporter: Reporter) -> None:
         """Raises StrataError if the turn is refused."""
-        self._replying = self._responder.reply(self._turn)
+        self._replying = self._responder.reply(self._turn, reporter)
         if self.cancelled:
             self._replying.cancel()
 

@@ -4,39 +4,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Protocol
 
 from textual.widgets import Static
 
-from strata_cli.base.progress import Reporter, Update
-from strata_cli.base.text import format_size, printable
+from strata_cli.base.progress import Reporter, Task, Update
+from strata_cli.base.text import printable
 from strata_cli.chat.transcript import describe_ending
 from strata_cli.engine.types.events import Event, Finish, Progress, Reasoning, Started, Text
-
-_BAR_WIDTH = 20
-
-
-@dataclass
-class Task:
-    description: str
-    total: float | None = None
-    in_bytes: bool = False
-    done: float = 0
-    began: tuple[float, float] | None = None  # the time of the first update, and how much was done by then
-
-    def update(self, done: float) -> None:
-        self.done, self.began = done, self.began or (time.monotonic(), done)
-
-    def __str__(self) -> str:
-        if not self.total:
-            return f"{self.description}…"
-        share = min(1, self.done / self.total)
-        text = f"{self.description} {'━' * int(share * _BAR_WIDTH):·<{_BAR_WIDTH}} {share:.0%}"
-        if self.began and (seconds := time.monotonic() - self.began[0]) > 1 and self.done > self.began[1]:
-            rate = (self.done - self.began[1]) / seconds
-            text += f", {format_size(rate)}/s" * self.in_bytes + f", {(self.total - self.done) / rate:.0f} s left"
-        return text
 
 
 class StatusLine(Static):
@@ -58,7 +33,8 @@ class StatusLine(Static):
             parts.append(f"hits {self.finish.expert_hit_rate:.0%}")
         if self.replying or self.finish:
             parts.append("Esc stops" if self.replying or not self.finish else describe_ending(self.finish.reason))
-        text = printable(str(self.task_shown or " · ".join([*parts, self.model or "No model: /model picks one"])))
+        task, usual = self.task_shown, " · ".join([*parts, self.model or "No model: /model picks one"])
+        text = printable(task.describe(with_bar=True) if task else usual)
         if text != self._text:
             self._text = text
             self.update(text, layout=False)
@@ -99,7 +75,7 @@ class ScreenReporter(Reporter):
             task.update(done)
 
         self._check()
-        task = self._status.task_shown = Task(description, total, in_bytes)
+        task = self._status.task_shown = Task(description, total, "bytes" if in_bytes else "")
         try:
             yield update
         finally:
@@ -119,7 +95,7 @@ class Meter:
         status = self._status
         if isinstance(event, Started):
             status.used = event.prompt_tokens
-            status.task_shown = Task("Reading the prompt", event.prompt_tokens, done=event.cached_tokens)
+            status.task_shown = Task.reading(event.prompt_tokens, event.cached_tokens)
         elif isinstance(event, Progress) and status.task_shown:
             status.task_shown.update(event.done)
         elif isinstance(event, Text | Reasoning):

@@ -10,6 +10,12 @@ from strata_cli.base.settings import chosen, for_pack, resolve
 from tests.support.program import ROOT
 
 
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for field in option_fields(EngineOptions):
+        monkeypatch.delenv(f"STRATA_{field.name.upper()}", raising=False)
+
+
 def configure(home, text, encoding="utf-8"):
     home.mkdir(exist_ok=True)
     (home / "config.toml").write_bytes(text.encode(encoding))
@@ -25,6 +31,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(home, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_file_works_as_people_save_it(home, encoding):
     lines = [
+        "Format = '1'",
         "Max-Context = '4096'",
         'kv = "INT8"',
         "expert_cache = 500",
@@ -43,6 +50,7 @@ def test_the_file_works_as_people_save_it(home, encoding):
         ("max_contxt = 1", "Did you mean max_context"),
         ("kv = int8", "line 1.*\n.*straight quotes"),
         ("kv = 'q3'", "kv in .*config.toml can't be 'q3'"),
+        ("threads\u00a0= 1", "no-break spaces"),
         ("threads = true", "true and false"),
         ("max-context = 1\nmax_context = 2", "twice"),
         ("[engine]\nthreads = 1", "top level"),

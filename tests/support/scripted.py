@@ -3,23 +3,30 @@
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import httpx2
-import uvicorn
 
 from strata_cli.base.errors import ContextOverflowError
 from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import Template
 from strata_cli.engine.output.reply import Reply
 from strata_cli.engine.types.events import Finish, FinishReason, Progress, Started
 from strata_cli.engine.types.messages import Tokenized
-from strata_cli.server.app import make_app
-from strata_cli.server.service import Service
+from strata_cli.server.host import Host, Tenure
+from strata_cli.server.run import answering, claim_port
 from tests.support.program import eventually
 from tests.support.tiny import CHATML
+
+
+@dataclass
+class _Plan:
+    context: int = 100_000
+    sequences: int = 1
 
 
 class ScriptedEngine:
@@ -31,7 +38,8 @@ class ScriptedEngine:
         self.pause_after = None
         self.seconds_per_token = 0
         self.spec = SimpleNamespace(options=EngineOptions(parallel=1))
-        self.info = SimpleNamespace(plan=SimpleNamespace(context=100_000), sees_pictures=True)
+        self.info = SimpleNamespace(plan=_Plan(), sees_pictures=True)
+        self.state, self.restarts = "running", 0
         self.cancelled = set()
         self._submitting = threading.Lock()
 
@@ -50,6 +58,7 @@ class ScriptedEngine:
 
     def submit(self, requests, sink):
         with self._submitting:
+            assert self.state != "stopped", "a request reached a model that had been closed"
             first = len(self.requests)
             for index, request in enumerate(requests):
                 self.requests.append(request)
@@ -82,29 +91,64 @@ class ScriptedEngine:
     def cancel(self, *numbers):
         self.cancelled.update(numbers)
 
+    def status(self, with_routing=False):
+        return None
+
     def close(self):
+        self.state = "stopped"
         self.cancel(*range(len(self.requests)))
 
 
 class ScriptedModel(ChatModel):
     def __init__(self, *script, template=CHATML, name="scripted"):
-        self.name, self.engine = name, ScriptedEngine(script)
+        self.name, self.engine, self.template_source = name, ScriptedEngine(script), template
         self.prompter = Prompter(Template(template, "", ""), {})
+
+
+class ScriptedLoader:
+    """Loading waits at `gate`, and fails for a name in `broken`."""
+
+    def __init__(self, *models):
+        self.models, self.first = {model.name: model for model in models}, models[0].name
+        self.loaded, self.broken, self.gate = [], {}, threading.Event()
+        self.gate.set()
+
+    def names(self):
+        return sorted(self.models)
+
+    def opener(self, name, context):
+        def load(reporter):
+            with reporter.task(f"Loading {name}", 1) as update:
+                update(0.5)
+                assert self.gate.wait(60)
+            if name in self.broken:
+                raise self.broken[name]
+            self.loaded.append(name)
+            self.models[name].engine.state = "running"
+            return self.models[name]
+
+        return load
+
+
+@contextmanager
+def hosting(loader, tenure=None, **options):
+    """Yields the host, which may still be loading, and a client."""
+    settings = ServerOptions(**{"port": 0, **options})
+    host = Host(loader, Reporter(), settings.idle_unload, tenure or Tenure())
+    thread = threading.Thread(target=host.run)
+    with claim_port(settings) as listener, answering(host, listener, settings) as url:
+        thread.start()
+        try:
+            with httpx2.Client(base_url=url, trust_env=False, timeout=60) as client:
+                yield host, client
+        finally:
+            host.stop()
+            loader.gate.set()
+            thread.join()
 
 
 @contextmanager
 def scripted_server(model, **options):
-    settings = ServerOptions(**options)
-    app = make_app(Service(model, settings.queue), settings)
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_level="error", lifespan="off", ws="none"))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    try:
-        eventually(lambda: server.started)
-        url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
-        with httpx2.Client(base_url=url, trust_env=False, timeout=60) as client:
-            yield client
-    finally:
-        model.engine.close()
-        server.should_exit = True
-        thread.join()
+    with hosting(ScriptedLoader(model), **options) as (host, client):
+        eventually(lambda: host.state == "running")
+        yield client

@@ -10,19 +10,23 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 from PIL import Image
 from textual import events
+from textual._xterm_parser import XTermParser
 
 from strata_cli.base.options import EngineOptions
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.responder import LocalResponder
 from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.planning.advice import Offer
+from strata_cli.server.client import RemoteResponder
+from strata_cli.server.registry import RunningServer
 from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
 from strata_cli.tui.app import ChatApp, Launch
 from strata_cli.tui.look import Look
 from strata_cli.tui.markdown import StreamedMarkdown
 from tests.support.program import STRATA, eventually, serving
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import ScriptedLoader, ScriptedModel, hosting
 from tests.support.tiny import THINKING_CHATML
 
 RICH_REPLY = "# Plan\n\nUse **this**:\n\n```python\nprint(1)\n```\n\n"
@@ -96,6 +100,48 @@ async def test_typing_sending_history_and_pasting(chatting):
         user.app.post_message(events.Paste("one\rtwo\r\nthree\r"))
         await user.until(lambda: user.app.composer.text == "done\ntwo\nthree\n")
         assert len(engine.requests) == 1
+
+
+@piloted
+async def test_invisible_characters_are_typed_sent_and_searched_for(chatting):
+    # Joiners, no-break and wide spaces, a direction mark, a soft hyphen, a flag's tag, private use, and a new emoji.
+    text = "a\u200cb\u200dc\u00a0d\u202fe\u3000f\u200fg\u00adh\U000e0067i\uf8ffj\U0001fae9k"
+
+    async def typed(user, keys):
+        for event in XTermParser().feed(keys):
+            user.app.post_message(event)
+        await user.pilot.pause()
+
+    async with chatting("Yes") as (user, engine):
+        await typed(user, f"{text}\u2028\x1b[32;2;8204u\x07z\r")
+        await user.until(lambda: user.texts == [f"{text}\n\u200cz", "Yes"] and not user.app.busy)
+        assert text in engine.prompts[-1]
+        await user.send("/stop \u00a0!")
+        assert user.app.chat.preferences.stops == ("\u00a0!",)
+        await user.send("/chats")
+        await user.sees("Saved chats")
+        await typed(user, text)
+        await user.until(lambda: user.app.focused.value == text)
+        assert user.app.screen.query_one("OptionList").option_count == 1
+
+
+@piloted
+async def test_a_wait_for_the_server_to_load_shows_and_esc_gives_the_message_back(monkeypatch):
+    loader = ScriptedLoader(ScriptedModel("Other", name="other"), ScriptedModel("Mine", name="mine"))
+    with hosting(loader) as (host, client):
+        eventually(lambda: host.loads)
+        loader.gate.clear()
+        record = RunningServer(0, str(client.base_url).rstrip("/"), "mine", 1000, 1, False, None, None)
+        monkeypatch.setattr(app_module, "open_responder", lambda *_: RemoteResponder(record, Sampling()))
+        async with ChatApp(Launch("mine", EngineOptions())).run_test() as pilot:
+            user = User(pilot)
+            await user.send("Hi", wait=False)
+            await user.sees("Loading mine ━━━━━━━━━━·········· 50%")
+            await pilot.press("escape")
+            await user.until(lambda: user.app.composer.text == "Hi" and not user.app.busy)
+            loader.gate.set()
+            await user.send("Hi")
+            assert user.texts == ["Hi", "Mine"]
 
 
 @piloted
@@ -297,7 +343,9 @@ async def test_a_long_prompt_shows_progress(chatting):
         engine.pause_after = 0
         await user.send("Go!", wait=False)
         assert "Interrupted" not in user.screen
-        await user.sees("Reading the prompt ━━━━━━━━━")
+        size = len(engine.requests[0].prompt)
+        await user.sees("Reading the prompt ━━━━")
+        assert f" {size // 2}/{size} tokens" in user.screen
 
 
 @piloted

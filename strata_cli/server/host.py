@@ -1,0 +1,223 @@
+"""Which model the server has loaded, and whose turn it is.
+
+One model is in memory at a time, and a request holds a ticket for it from before its prompt is tokenized until its
+reply ends. The model changes only while nobody holds one, so no reply can come from the wrong model.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.progress import Reporter
+from strata_cli.chat.chat_model import ChatModel
+from strata_cli.planning.spec import ModelInfo, ModelSpec
+from strata_cli.server.activity import LoadingReporter
+from strata_cli.server.errors import ApiError
+from strata_cli.server.ledger import log
+
+_POLL_SECONDS = 0.25  # on Windows, only a wait that times out lets Ctrl+C through
+
+
+class Loader(Protocol):
+    first: str
+
+    def names(self) -> list[str]: ...
+
+    def opener(self, name: str, context: int) -> Callable[[Reporter], ChatModel]:
+        """Raises StrataError for whatever can be known to be wrong without loading."""
+
+
+@dataclass(frozen=True)
+class Tenure:
+    """How long a newly loaded model is safe from requests for others. It keeps two clients from thrashing."""
+
+    least_seconds: float = 10
+    loads: float = 4  # so that at most a fifth of the time goes to loading
+    pause_seconds: tuple[float, float] = (1, 10)  # bounds on the wait for a client's next request, once all are done
+
+    def seconds(self, load_seconds: float) -> float:
+        return max(self.least_seconds, self.loads * load_seconds)
+
+    def pause(self, load_seconds: float) -> float:
+        return min(max(load_seconds, self.pause_seconds[0]), self.pause_seconds[1])
+
+
+@dataclass(frozen=True)
+class Card:
+    """What is known of a model that has been loaded. It outlasts the model, so that a probe needn't wake it."""
+
+    name: str
+    spec: ModelSpec
+    info: ModelInfo
+    template: str
+
+
+@dataclass(eq=False)
+class Ticket:
+    name: str | None  # None is whichever model is current
+    context: int = 0  # the least that will do
+    granted: Future[ChatModel] = field(default_factory=Future)
+
+
+class Host:
+    """`run` does the loading and unloading. The other methods are for any thread, and never wait for it."""
+
+    def __init__(self, loader: Loader, reporter: Reporter, idle_seconds: float = 0, tenure: Tenure = Tenure()) -> None:
+        self.name = loader.first
+        self.model: ChatModel | None = None
+        self.cards: dict[str, Card] = {}
+        self.reporter = LoadingReporter(reporter)
+        self.loads = 0
+        self.closing = False
+        self._loader, self._idle_seconds, self._tenure = loader, idle_seconds, tenure
+        self._changed = threading.Condition()
+        self._waiting: list[Ticket] = []
+        self._holders: set[Ticket] = set()
+        self._change: str | None = "loading"
+        self._contexts: dict[str, int] = {}
+        self._load_seconds = self._safe_until = self._used_at = 0.0
+        self._past_restarts = 0
+
+    @property
+    def state(self) -> str:
+        """The engine's own, or else "loading", "unloading" or "unloaded"."""
+        with self._changed:
+            return self._change or (self.model.engine.state if self.model else "unloaded")
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def restarts(self) -> int:
+        with self._changed:
+            return self._past_restarts + (self.model.engine.restarts if self.model else 0)
+
+    def names(self) -> list[str]:
+        """The current one first."""
+        return list(dict.fromkeys([self.name, *self._loader.names()]))
+
+    def pack_named(self, text: str) -> str | None:
+        return next((name for name in self.names() if name.lower() == text.strip().lower()), None) if text else None
+
+    def ask(self, name: str | None, context: int = 0) -> Ticket:
+        """Whatever becomes of the ticket, pass it to `leave`."""
+        ticket = Ticket(name, context)
+        ticket.granted.set_running_or_notify_cancel()
+        with self._changed:
+            self._waiting.append(ticket)
+            self._admit()
+        return ticket
+
+    def share(self) -> Ticket:
+        """One more hold on the loaded model, for a caller that has one."""
+        with self._changed:
+            self._holders.add(ticket := Ticket(self.name))
+        return ticket
+
+    def leave(self, ticket: Ticket) -> None:
+        with self._changed:
+            if ticket in self._holders:
+                self._holders.remove(ticket)
+                self._used_at = time.monotonic()
+            elif ticket in self._waiting:
+                self._waiting.remove(ticket)
+            self._admit()
+
+    def _fits(self, ticket: Ticket) -> bool:
+        if not self.model or ticket.name not in (None, self.name):
+            return False
+        return ticket.context <= max(self.cards[self.name].info.plan.context, self._contexts.get(self.name, 0))
+
+    def _admit(self, *, just_loaded: bool = False) -> None:
+        fitting = [ticket for ticket in self._waiting if self._fits(ticket)]
+        has_rivals = len(fitting) < len(self._waiting)
+        if self.closing:
+            self._refuse(list(self._waiting), ApiError(503, "The server is shutting down."))
+        elif self.model and not self._change and (just_loaded or not has_rivals or time.monotonic() < self._safe_until):
+            for ticket in fitting:
+                self._waiting.remove(ticket)
+                self._holders.add(ticket)
+                ticket.granted.set_result(self.model)
+        if self._waiting or self.closing:
+            self._changed.notify()
+
+    def _refuse(self, tickets: list[Ticket], error: ApiError) -> None:
+        for ticket in tickets:
+            self._waiting.remove(ticket)
+            ticket.granted.set_exception(error)
+
+    def run(self, on_loaded: Callable[[Card], None] = lambda card: None) -> None:
+        """Until `stop`, or an exception such as Ctrl+C's. Raises StrataError if the first model won't load."""
+        try:
+            self._load(self.name, 0, on_loaded)
+            while not self.closing:
+                with self._changed:
+                    self._changed.wait_for(lambda: self.closing or self._due_change(), _POLL_SECONDS)
+                    self._change = change = self._due_change()
+                    wanted = next((ticket for ticket in self._waiting if not self._fits(ticket)), None)
+                if change and wanted:
+                    self._switch(wanted, on_loaded)
+                elif change:
+                    self._unload()
+                    log.info("Unloaded %s after %g s with no request", self.name, self._idle_seconds)
+                    self._settle()
+        finally:
+            self.stop()
+            self._change = "unloading"
+            self._unload()
+
+    def stop(self) -> None:
+        with self._changed:
+            self.closing = True
+            self._admit()
+
+    def _due_change(self) -> str | None:
+        now = time.monotonic()
+        if self._holders:
+            return None
+        if self._waiting:
+            turn_ends = min(self._safe_until, self._used_at + self._tenure.pause(self._load_seconds))
+            return "loading" if not self.model or now >= turn_ends else None
+        return "unloading" if self.model and 0 < self._idle_seconds <= now - self._used_at else None
+
+    def _settle(self, *, just_loaded: bool = False) -> None:
+        with self._changed:
+            self._change = None
+            self._admit(just_loaded=just_loaded)
+
+    def _switch(self, wanted: Ticket, on_loaded: Callable[[Card], None]) -> None:
+        name = wanted.name or self.name
+        try:
+            self._load(name, wanted.context, on_loaded)
+        except Exception as error:
+            log.error("Can't load %s: %s", name, error, exc_info=not isinstance(error, StrataError | OSError))
+            would_repeat = isinstance(error, StrataError) and not isinstance(error, EngineError)
+            with self._changed:
+                alike = [t for t in self._waiting if (t.name, t.context) == (wanted.name, wanted.context)]
+                self._refuse(alike, ApiError(400 if would_repeat else 500, f"Can't load {name}: {error}"))
+            self._settle()
+
+    def _load(self, name: str, context: int, on_loaded: Callable[[Card], None]) -> None:
+        context, began = max(context, self._contexts.get(name, 0)), time.monotonic()
+        open_model = self._loader.opener(name, context)  # first, so that a damaged pack doesn't cost the loaded one
+        self._unload()
+        model = open_model(self.reporter)
+        with self._changed:
+            self.cards[name] = Card(name, model.engine.spec, model.engine.info, model.template_source)
+            self.name, self.model, self.loads, self._contexts[name] = name, model, self.loads + 1, context
+            self._used_at = time.monotonic()
+            self._load_seconds = self._used_at - began
+            self._safe_until = self._used_at + self._tenure.seconds(self._load_seconds)
+        on_loaded(self.cards[name])
+        self._settle(just_loaded=True)
+
+    def _unload(self) -> None:
+        with self._changed:
+            self._past_restarts, model, self.model = self.restarts, self.model, None
+        if model:
+            model.close()

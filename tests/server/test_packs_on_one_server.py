@@ -1,0 +1,98 @@
+"""The real program with two small packs: one writes the alphabet, and the other doesn't."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from strata_cli.base.errors import StrataError
+from strata_cli.server.client import load_model
+from strata_cli.server.registry import running_servers
+from tests.support.program import eventually, fails, is_gone, serving, start, succeeds
+from tests.support.tiny import CHATML, write_tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def packs(home, tiny, tmp_path):
+    succeeds("pack", tiny, "--name", "letters")
+    succeeds("pack", write_tiny(tmp_path, "gpt-oss")[0], "--name", "noise-1.5")
+
+
+def complete(server, name):
+    return server.ok("/v1/completions", model=name, prompt="abc", max_tokens=6, ignore_eos=True)["choices"][0]["text"]
+
+
+def test_two_packs_under_concurrent_requests_and_memory_after_a_quiet_time(packs):
+    with serving("letters", "--idle-unload", 2, "--max-context", 512) as server, ThreadPoolExecutor(6) as pool:
+        names = ["letters", "noise-1.5"] * 12
+        for name, text in zip(names, pool.map(lambda name: complete(server, name), names), strict=True):
+            assert (text == "defghi") == (name == "letters"), (name, text)
+        complete(server, "noise-1.5")
+        eventually(lambda: server.http.get("/health").json() == {"status": "ok", "engine": "unloaded"})
+        assert not psutil.Process(server.record.pid).children()
+        assert server.metrics()["strata_engine_resident_bytes"] == 0
+        assert server.http.get("/props").json()["is_sleeping"]
+        status = succeeds("status").stdout
+        assert status.startswith("noise-1.5 at") and "state: unloaded" in status
+        assert complete(server, "some-agents-model") != "defghi"
+
+
+def test_each_pack_has_its_own_settings_and_props(packs, home, tmp_path):
+    (tmp_path / "mine.jinja").write_text("{# mine #}" + CHATML)
+    (home / "config.toml").write_text("top_k = 7\nmax_context = 512\n[packs.noise-1.5]\ntop_k = 1\nmax_context = 256")
+    with serving("letters", "--temperature", 50, "--chat-template", tmp_path / "mine.jinja") as server:
+
+        def facts(**query):
+            props = server.http.get("/props", params=query).json()
+            settings = props["default_generation_settings"]
+            sampling = settings["params"]["temperature"], settings["params"]["top_k"]
+            return props["model_alias"], settings["n_ctx"], *sampling, "mine" in props["chat_template"]
+
+        def texts(**options):
+            body = {"prompt": "abc", "max_tokens": 12, "n": 4, "seed": 1, "ignore_eos": True, **options}
+            return {choice["text"] for choice in server.http.post("/v1/completions", json=body).json()["choices"]}
+
+        assert facts() == ("letters", 512, 50, 7, True)
+        assert len(texts(min_p=0, top_p=1)) > 1 and texts(temperature=0) == {"defghijklmno"}
+        assert server.http.get("/props?model=noise-1.5&autoload=false").status_code == 400
+        assert facts(model="noise-1.5") == ("noise-1.5", 256, 50, 1, False)
+        assert load_model(server.record, "letters", 1024).context == running_servers()[0].context == 1024
+        engine = server.engine_process()
+        with pytest.raises(StrataError, match="was trained for a context of"):
+            load_model(server.record, "letters", 2**24)
+        (home / "packs/noise-1.5/pack.json").write_text("{")
+        assert "damaged" in server.post("/v1/completions", model="noise-1.5", prompt="a").text
+        assert not is_gone(engine.pid), "what can be refused beforehand doesn't cost the loaded model"
+
+
+def test_logs_follows_a_foreground_server_to_its_end(home, tiny):
+    assert "No server has run" in fails("logs")
+    with start("serve", tiny, "--port", 0) as server:
+        try:
+            eventually(running_servers)
+            with start("logs", "-f") as following:
+                next(line for line in following.stdout if "Serving qwen35moe" in line)
+                assert succeeds("chat", tiny, "-p", "Hi", "--max-tokens", 3, "--top-k", 1).stdout == "bcd\n"
+                server.send_signal(signal.SIGINT)
+                rest = following.stdout.read()
+            assert (server.wait(60), following.returncode) == (0, 0) and "wrote=3" in rest
+        finally:
+            server.kill()
+        assert "Loading qwen35moe" in server.stderr.read()
+    assert succeeds("logs", "-n", 1).stdout.split()[2:] == ["Stopped"]
+
+
+def test_show_describes_a_pack_and_clean_counts_what_it_deletes(packs, home):
+    (home / "config.toml").write_text("[packs.letters]\ntemperature = 0.25")
+    shown = succeeds("models", "show", "letters").stdout
+    facts = ("qwen35moe,", "experts a layer", "hybrid", "million parameters", "Q8_0", "trained for", "Format:", "RAM: ")
+    assert [fact for fact in (*facts, "temperature 0.25 (your settings)") if fact not in shown] == []
+    assert "no pack called" in fails("models", "show", "nothing")
+    (home / "prefix-cache/a").mkdir(parents=True)
+    (home / "prefix-cache/a/saved").write_bytes(bytes(5000))
+    assert "5 kB" in succeeds("models", "clean").stdout and not (home / "prefix-cache").exists()
+    assert json.loads((home / "packs/letters/pack.json").read_text())["files"]
