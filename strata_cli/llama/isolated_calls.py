@@ -11,6 +11,8 @@ import numpy as np
 
 from strata_cli.base.errors import StrataError
 from strata_cli.llama.devices import find_devices
+from strata_cli.llama.gpu_engine import why_unavailable
+from strata_cli.llama.gpu_start import GpuStart
 from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import PINNED_VERSION, Library, llama, take_error
@@ -43,8 +45,9 @@ def plan_model(spec: ModelSpec) -> Provision:
         kernels = Kernels(library) if spec.options.backend == "strata" else None
     machine, devices = find_devices(library, spec.options.rpc)
     spec = with_usable_head(spec)
+    start = GpuStart(spec, machine.gpu_descriptions, why_unavailable(kernels, devices), lambda _: None, afresh=False)
     with Measurer(spec, library, devices) as measure:
-        plan = make_plan(spec.shape, machine, spec.options, measure)
+        plan = make_plan(spec.shape, machine, spec.options, measure, in_stream=start.in_stream)
     return Provision(
         plan, kernels.description if kernels else None, types_without_kernel(spec, kernels), spec.head_problem
     )

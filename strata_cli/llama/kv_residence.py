@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 
-from strata_cli.llama.library import Library
+from strata_cli.llama.library import Library, allocations
 
 _KV_TENSOR = re.compile(rb"cache_(?:\w+_)?[kv]_l(\d+)")  # and its views, whose names start the same
 _Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(c_void_p), c_int)
@@ -57,7 +57,16 @@ class _Diversion:
             return None
         if len(buffers) == 1:
             return int(buffers[0])
-        return int(self._call("ggml_backend_multi_buffer_alloc_buffer", c_void_p, _pointers(buffers), c_size_t(2)))
+        return self._join(*buffers)
+
+    def _join(self, first: int, second: int) -> int:
+        """llama.cpp will log both under the first one's name, so the count of allocations is put right beforehand."""
+        size = self._call("ggml_backend_buffer_get_size", c_size_t, c_void_p(second))
+        for buffer, sign in ((first, -1), (second, 1)):
+            name = self._call("ggml_backend_buffer_name", c_char_p, c_void_p(buffer)).decode()
+            allocations[f"{name} KV"] += sign * size
+        both = _pointers([first, second])
+        return int(self._call("ggml_backend_multi_buffer_alloc_buffer", c_void_p, both, c_size_t(2)))
 
 
 def _pointers(addresses: Sequence[int]) -> ctypes.Array[c_void_p]:

@@ -9,7 +9,7 @@ from typing import Any
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.library import llama, take_error
 from strata_cli.packs.header import Header
-from strata_cli.planning.plan import MOST_OUTPUTS, Plan
+from strata_cli.planning.plan import MOST_OUTPUTS, SHORT_BATCH, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR, vocabulary_size
 from strata_cli.planning.spec import ModelSpec
 
@@ -134,7 +134,7 @@ def context_parameters(spec: ModelSpec, plan: Plan) -> Any:
 def head_parameters(spec: ModelSpec, plan: Plan, target: int) -> Any:
     parameters = context_parameters(spec, plan)
     parameters.ctx_type, parameters.ctx_other, parameters.n_rs_seq = llama.LLAMA_CONTEXT_TYPE_MTP, target, 0
-    parameters.n_ubatch = max(min(parameters.n_batch // 4, 512), MOST_OUTPUTS)
+    parameters.n_ubatch = max(min(parameters.n_batch // 4, SHORT_BATCH), MOST_OUTPUTS)
     parameters.n_ctx += 256  # guesses for one slot stay in its cache while the next slot drafts
     return parameters
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from strata_cli.base.options import EngineOptions
-from strata_cli.planning.layout import MOST_OUTPUTS, RAM, Plan
+from strata_cli.planning.layout import MOST_OUTPUTS, RAM, SHORT_BATCH, Plan
 from strata_cli.planning.shape import Layer, ModelShape
 
 _KV_BYTES = {"f16": 2.0, "int8": 34 / 32, "q4": 18 / 32}
@@ -42,7 +42,7 @@ def estimate_buffers(shape: ModelShape, plan: Plan, options: EngineOptions) -> B
     if hands_over:  # a long batch uploads a layer's experts to the first GPU
         compute[plan.homes[-plan.gpu_layers]] += shape.largest_expert_layer
     head = sum(_kv_bytes(layer, shape, plan, options) for layer in shape.draft_layers)
-    head += max((activations + mask) // 4, logits) * bool(shape.draft_layers)
+    head += max((activations + mask) * SHORT_BATCH // max(plan.prefill, 4 * SHORT_BATCH), logits) * bool(shape.draft_layers)
     copies = plan.sequences * (1 + plan.snapshots)
     return Buffers(
         kv={index: _kv_bytes(layer, shape, plan, options) for index, layer in enumerate(shape.layers)},
