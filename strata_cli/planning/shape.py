@@ -165,13 +165,19 @@ def _outside_layers(headers: Sequence[Header]) -> dict[str, int]:
     return {t.name: t.size for each in headers for t in each.tensors if not t.name.startswith("blk.")}
 
 
+def _beside_the_head(draft: Header) -> int:
+    """What else a head's own file loads: an output, and the trunk too if the file is a whole model."""
+    sizes = _outside_layers([draft])
+    embedding = sizes.pop("token_embd.weight", 0)  # of which a few rows are read, from the mapped file
+    sizes.setdefault("output.weight", embedding)
+    trunk = _layers([draft])[: _own_layers(draft)]
+    return sum(sizes.values()) + sum(layer.dense_bytes + layer.expert_bytes for layer in trunk)
+
+
 def model_shape(headers: Sequence[Header], draft: Header | None = None, projector_bytes: int = 0) -> ModelShape:
     header, layers, sizes = headers[0], _layers(headers), _outside_layers(headers)
     own = max(1, _own_layers(header))
     draft_layers = _layers([draft])[_own_layers(draft) :] if draft else layers[own:] if holds_head(headers) else []
-    draft_sizes = _outside_layers([draft] if draft else [])
-    draft_embedding = draft_sizes.pop("token_embd.weight", 0)  # of which a few rows are read, from the mapped file
-    draft_sizes.setdefault("output.weight", draft_embedding)
     hidden, used = header.number("{}.embedding_length"), header.number("{}.expert_used_count")
     width = header.number("{}.expert_feed_forward_length") or header.number("{}.feed_forward_length")
     feed_forward = used * (width + max(hidden, 2 * width)) if used else 3 * width
@@ -179,7 +185,7 @@ def model_shape(headers: Sequence[Header], draft: Header | None = None, projecto
     return ModelShape(
         layers=tuple(layers[:own]),
         draft_layers=tuple(draft_layers),
-        draft_output_bytes=sum(draft_sizes.values()),
+        draft_output_bytes=_beside_the_head(draft) if draft else 0,
         nextn_layers=_nextn_layers(header, layers[own:]),
         embedding_bytes=sizes.pop("token_embd.weight", 0),
         output_bytes=sizes.pop("output.weight", 0),

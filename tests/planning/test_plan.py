@@ -2,13 +2,15 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.packs.header import Header, LongArray, TensorInfo
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, DoesNotFitError, Part, make_plan
-from strata_cli.planning.shape import model_shape
+from strata_cli.planning.shape import Layer, model_shape
 
 GB = 10**9
 SIZES = {"Q2_0": (66, 34), "IQ2_XS": (68, 36), "IQ3_XXS": (76, 43), "IQ3_S": (84, 50)}  # in all, and experts
@@ -36,6 +38,12 @@ def flagship(quant):
     )
 
 
+def with_head(shape):
+    """The published one, in Q8_0."""
+    head = Layer(10**8, 2_670_000_000, 1280, False, 0)
+    return replace(shape, draft_layers=(head,), draft_output_bytes=675 * 10**6)
+
+
 def machine(ram, *vram, name="CUDA"):
     return Machine(
         int(ram * GB),
@@ -58,8 +66,9 @@ def test_flagship_plans_place_everything_and_exceed_nothing(quant, vram, ram):
     assert plan.gpu_layers == 49 and plan.context >= 8192 and 2048 <= plan.prefill <= 8192
     assert not plan.experts_on_host or all(plan.size(Part.EXPERT_CACHE, gpu.name) > GB for gpu in pc.gpus)
     assert (plan.size(Part.EXPERTS, DISK) > 0) == (ram == 32 and plan.experts_on_host)
-    assert plan.pinned == (ram == 64 and plan.experts_on_host) or quant == "IQ3_S"
-    assert not plan.pinned or plan.total(RAM) + 4 * GIB <= pc.ram
+    assert plan.pinned == (ram == 64 and plan.experts_on_host)
+    pinned = sum(shape.layers[layer].expert_bytes for layer in plan.pinned_layers)
+    assert not pinned or plan.total(RAM) - shape.expert_bytes + pinned + 4 * GIB <= pc.ram
     assert not (plan.size(Part.TABLE, RAM) and plan.size(Part.EXPERTS, DISK)), "experts come before the table"
 
 
@@ -77,6 +86,77 @@ def test_options_move_memory_as_they_say():
     )
     assert plan().size(Part.EXPERT_CACHE) - plan(vram_reserve_mib=1768).size(Part.EXPERT_CACHE) == 1000 * MIB
     assert plan(ram_budget_gib=10).size(Part.EXPERTS, RAM) == 10 * GIB
+
+
+@pytest.mark.parametrize("free", [12, 12.4])
+def test_a_12_gb_card_gives_the_flagships_experts_5_gb(free):
+    plan = make_plan(flagship("Q2_0"), machine(64, free), EngineOptions(max_context=32_768))
+    assert plan.size(Part.EXPERT_CACHE) >= 5 * GB and plan.total("CUDA0") <= free * GB - 768 * MIB
+    assert plan.in_stream and plan.draft_tokens == 3 and plan.size(Part.PROJECTOR, "CUDA0")
+    assert plan.lent["CUDA0"] == plan.prefill_compute["CUDA0"] - plan.size(Part.COMPUTE, "CUDA0") > GB
+
+
+def test_sequences_give_way_to_the_cache_only_by_default_and_on_a_small_card():
+    def plan(vram, **options):
+        return make_plan(flagship("Q2_0"), machine(64, vram), EngineOptions(max_context=32_768, **options))
+
+    assert [plan(vram).sequences for vram in (24, 16, 10)] == [4, 2, 1]
+    assert plan(10).size(Part.STATE) * 4 == plan(24).size(Part.STATE)
+    assert plan(12, parallel=4).sequences == plan(12, spec=0).sequences == 4
+
+
+def test_llama_cpps_cache_lends_nothing():
+    plan = make_plan(flagship("Q2_0"), machine(64, 12, name="Vulkan"), EngineOptions(max_context=32_768))
+    assert plan.size(Part.EXPERT_CACHE) and not plan.in_stream and not plan.lent
+
+
+def test_the_heads_experts_leave_the_gpu_unless_ram_is_shorter():
+    shape, options = with_head(flagship("Q2_0")), EngineOptions(max_context=8192)
+    plan = make_plan(shape, machine(64, 12), options)
+    assert plan.size(Part.DRAFT_HEAD, "CUDA0") < 1.2 * GB
+    assert plan.size(Part.DRAFT_HEAD, RAM) >= shape.draft_expert_bytes
+    assert 48 in plan.pinned_layers
+    assert make_plan(shape, machine(5, 24), options).size(Part.DRAFT_HEAD, "CUDA0") > shape.draft_expert_bytes
+
+
+def test_kv_resident_gives_the_caches_room_to_the_experts():
+    def plan(tokens):
+        options = EngineOptions(max_context=131_072, kv_resident=tokens, parallel=1, prefill=2048)
+        return make_plan(flagship("Q2_0"), machine(64, 16), options)
+
+    whole, part = plan(None), plan(30_000)
+    assert whole.size(Part.KV) * 20_000 <= part.size(Part.KV, "CUDA0") * 131_072 <= whole.size(Part.KV) * 30_000
+    assert part.size(Part.KV) == whole.size(Part.KV) and len(part.kv_in_ram) == 10
+    assert part.size(Part.EXPERT_CACHE) > whole.size(Part.EXPERT_CACHE) + 3 * GB
+    assert plan(10**6) == whole
+
+
+def test_as_many_layers_are_pinned_as_leave_4_gib_to_page():
+    shape = flagship("Q2_0")
+    plans = [make_plan(shape, machine(ram, 12), EngineOptions()) for ram in (32, 38, 64)]
+    assert not plans[0].pinned and 0 < len(plans[1].pinned_layers) < len(plans[2].pinned_layers) == 48
+
+
+@pytest.mark.slow
+@settings(max_examples=40)
+@given(
+    st.floats(3, 70), st.lists(st.floats(0.5, 30), min_size=1, max_size=2), st.sampled_from([None, 4096, 100_000]),
+    st.sampled_from(["auto", "off", "500"]), st.booleans(),
+)  # fmt: skip
+def test_what_fits_with_llama_cpps_cache_and_four_sequences_fits_by_default(ram, vram, context, cache, has_head):
+    shape, pc = with_head(flagship("Q2_0")) if has_head else flagship("Q2_0"), machine(ram, *vram)
+
+    def plan(**options):
+        try:
+            return make_plan(shape, pc, EngineOptions(max_context=context, expert_cache=cache, **options))
+        except DoesNotFitError:
+            return None
+
+    plain, default = plan(expert_engine="llama", parallel=4), plan()
+    assert default or not plain
+    if default:
+        assert default.total(RAM) <= pc.ram and all(default.total(gpu.name) <= gpu.free for gpu in pc.gpus)
+        assert not plain or default.gpu_layers >= plain.gpu_layers
 
 
 def test_layers_follow_the_split_and_overflow_to_the_cpu():
