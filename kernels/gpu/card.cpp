@@ -86,6 +86,8 @@ Card::Card(Device* device) : device_(device), stock_device_(*device) {
 }
 
 void Card::make_buffer_types() {
+    pinned_name_ = device_->get_name(device_) + std::string("_Pinned");
+    pageable_name_ = device_->get_name(device_) + std::string("_Mapped");
     mapper_ = *ggml::host().device_by_type(ggml::DeviceType::Cpu);
     mapper_.context = this;
     mapper_.get_name = mapper_.get_description = [](Device*) { return "StrataExperts"; };
@@ -102,7 +104,7 @@ void Card::make_buffer_types() {
     pageable_type_ = *ggml::host().cpu_buffer_type();
     pageable_type_.device = &mapper_;
     pageable_type_.context = this;
-    pageable_type_.get_name = [](BufferType*) { return "Strata_Mapped"; };
+    pageable_type_.get_name = [](BufferType* self) { return card_in(self).pageable_name_.c_str(); };
     pageable_type_.alloc_buffer = [](BufferType* self, size_t size) {
         return retyped(api().allocate(ggml::host().cpu_buffer_type(), size), self);
     };
@@ -111,7 +113,7 @@ void Card::make_buffer_types() {
     pinned_type_ = pageable_type_;
     size_t (*const largest_part)(BufferType*) = [](BufferType*) { return size_t(2) << 30; };
     pinned_type_.sizing[kMaxSizeEntry] = reinterpret_cast<void*>(largest_part);
-    pinned_type_.get_name = [](BufferType*) { return "Strata_Pinned"; };
+    pinned_type_.get_name = [](BufferType* self) { return card_in(self).pinned_name_.c_str(); };
     pinned_type_.alloc_buffer = [](BufferType* self, size_t size) {
         Card& card = card_in(self);
         BufferType* host = api().host_buffer_type(card.device_);

@@ -41,6 +41,7 @@ private:
     Backend stock_backend_{};
     Device mapper_{};  // llama.cpp maps the file only for the default buffer type of a device that can wrap it
     BufferType pinned_type_{}, pageable_type_{};
+    std::string pinned_name_, pageable_name_;  // llama.cpp tells buffer types apart by name
     std::deque<Layer> layers_;
     std::map<std::string, std::shared_ptr<tiers::File>> files_;
     std::unique_ptr<Engine> engine_;

@@ -31,8 +31,9 @@ STRATA_EXPORT const char* strata_gpu_open(Device* device, uint64_t own_bytes, ui
 }
 
 // Between steps.
-STRATA_EXPORT void strata_gpu_set(float fetch_share, int swaps, int threads, int short_batch, int on_disk) {
-    Card::settings() = {fetch_share, swaps, threads, short_batch, on_disk != 0};
+STRATA_EXPORT void strata_gpu_set(float fetch_share, int swaps, int threads, int short_batch, int spurns_odd,
+                                  int on_disk) {
+    Card::settings() = {fetch_share, swaps, threads, short_batch, spurns_odd != 0, on_disk != 0};
 }
 
 // Why results since the last call are wrong. Later ones are not affected.

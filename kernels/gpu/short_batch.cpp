@@ -1,5 +1,7 @@
 #include "gpu/short_batch.h"
 
+#include <utility>
+
 #include "ggml/host.h"
 #include "ggml/state.h"
 
@@ -126,8 +128,7 @@ bool ShortBatches::await_post(uint32_t number) {
     }
 }
 
-// Returns whether any route is the CPU's.
-bool ShortBatches::order(const Block& block, uint32_t number) {
+std::vector<Move> ShortBatches::order(const Block& block, uint32_t number) {
     Layer& layer = *block.layer;
     const int used = block.used(), tokens = block.tokens();
     int32_t* ids = host_memory_.ids();
@@ -138,35 +139,38 @@ bool ShortBatches::order(const Block& block, uint32_t number) {
         if (ids[route] < 0 || ids[route] >= layer.experts) throw std::runtime_error("a router chose no expert");
         ++routes[ids[route]];
     }
-    const auto orders =
-        layer.table.plan(routes, tokens, {settings_.fetch_share, most_fetches(block), settings_.swaps, used});
-    std::fill(std::copy(orders.fetches.begin(), orders.fetches.end(), mailbox_.fetches), std::end(mailbox_.fetches),
-              Move{0, -1});
-    layer.table.assign(ids, used, tokens, mailbox_.slots);
+    auto orders = layer.table.plan(routes, tokens, {settings_.fetch_share, most_fetches(block), settings_.swaps, used});
+    Move* const unused = std::copy(orders.fetches.begin(), orders.fetches.end(), mailbox_.fetches);
+    std::fill(unused, std::end(mailbox_.fetches), Move{0, -1});
+    std::transform(ids, ids + used * tokens, mailbox_.slots,
+                   [&](int expert) { return settings_.spurns_odd && expert % 2 ? -1 : layer.table.slot_of(expert); });
+    layer.table.fill_gaps(mailbox_.slots, used, tokens);
     release(&mailbox_.ordered, number);
-
     cache_.swapper().add(layer, orders.swaps);
-    report_.count(kFetches, orders.fetches.size());
-    report_.count(kBytes, orders.fetches.size() * layer.expert_bytes());
-    bool any_on_cpu = false;
-    for (int route = 0; route < used * tokens; ++route) {
-        const int expert = ids[route];
-        const bool on_cpu = layer.table.slot_of(expert) < 0;
-        any_on_cpu |= on_cpu;
-        if (on_cpu) continue;
-        const auto is_it = [expert](Move fetch) { return fetch.from == expert; };
-        const bool hit = std::none_of(orders.fetches.begin(), orders.fetches.end(), is_it);
+    return std::move(orders.fetches);
+}
+
+// Counts the GPU's routes, and takes them out of the CPU's ids. Returns whether any are left.
+bool ShortBatches::withhold(const Block& block, const std::vector<Move>& fetches) {
+    const Layer& layer = *block.layer;
+    report_.count(kFetches, fetches.size());
+    report_.count(kBytes, fetches.size() * layer.expert_bytes());
+    bool any_left = false;
+    for (int route = 0; route < block.used() * block.tokens(); ++route) {
+        any_left |= mailbox_.slots[route] < 0;
+        if (mailbox_.slots[route] < 0) continue;
+        const int expert = std::exchange(host_memory_.ids()[route], -1);
+        const bool hit = std::none_of(fetches.begin(), fetches.end(), [=](Move fetch) { return fetch.from == expert; });
         report_.count_routes(layer.number, layer.experts, expert, 1, hit);
-        ids[route] = -1;
     }
-    return any_on_cpu;
+    return any_left;
 }
 
 void ShortBatches::answer(const Program& program, uint32_t number) {
     executor_.set_threads(settings_.threads);
     for (const Step& step : program.steps) {
         if (!await_post(++number)) return report_.fail(acquire(&mailbox_.late) ? "" : "heard nothing from the GPU");
-        const bool any_on_cpu = order(step.block, number);
+        const bool any_on_cpu = withhold(step.block, order(step.block, number));
         if (any_on_cpu && executor_.compute(step.host.graph(), ggml::state().thread_pool) != Status::Success) {
             throw std::bad_alloc();
         }

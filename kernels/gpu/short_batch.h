@@ -52,7 +52,8 @@ private:
     void await_host(Backend* backend, uint32_t number, bool until_idle);
     void note_progress(uint32_t number);
     bool await_post(uint32_t number);
-    bool order(const Block& block, uint32_t number);
+    std::vector<Move> order(const Block& block, uint32_t number);  // returns the fetches
+    bool withhold(const Block& block, const std::vector<Move>& fetches);
     void answer(const Program& program, uint32_t number);
 
     Cache& cache_;

@@ -99,12 +99,11 @@ SlotTable::Orders SlotTable::plan(const std::vector<int>& routes, int tokens, co
     return orders;
 }
 
-void SlotTable::assign(const int32_t* ids, int used, int tokens, int32_t* slots) const {
-    for (int token = 0; token < tokens; ++token, ids += used, slots += used) {
-        std::transform(ids, ids + used, slots, [this](int expert) { return slot_of(expert); });
+void SlotTable::fill_gaps(int32_t* slots, int used, int tokens) const {
+    for (int32_t* const end = slots + used * tokens; slots != end; slots += used) {
         int next = 0;
         for (int route = 0; route < used; ++route) {
-            if (slot_of(ids[route]) >= 0) continue;
+            if (slots[route] >= 0) continue;
             while (!is_steady(next) || std::find(slots, slots + used, next) != slots + used) ++next;
             slots[route] = ~next++;
         }

@@ -43,9 +43,9 @@ public:
     void note(const std::vector<int>& routes, int tokens);
     Orders plan(const std::vector<int>& routes, int tokens, const Limits& limits);
 
-    // Gives each route its expert's slot, or else the complement of a stand-in: a slot that nothing is writing to, and
+    // Replaces each -1 among the routes' slots by the complement of a stand-in: a slot that nothing is writing to, and
     // that the token has no other route to, as ggml's batched products require.
-    void assign(const int32_t* ids, int used, int tokens, int32_t* slots) const;
+    void fill_gaps(int32_t* slots, int used, int tokens) const;
 
     void end_swap(int slot, bool whole) { endings_[slot].store(whole ? kWhole : kFailed, std::memory_order_release); }
     void list_arrivals();

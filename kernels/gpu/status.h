@@ -13,8 +13,9 @@ struct Settings {
     float fetch_share = 0;
     int swaps = 0;  // that a layer may have under way
     int threads = 1;
-    int short_batch = 256;  // tokens; a longer batch is staged
-    bool on_disk = false;   // whether the CPU may have to wait for a read
+    int short_batch = 256;    // tokens; a longer batch is staged
+    bool spurns_odd = false;  // for the self-check: odd experts go to the CPU, so that it has work at any cache size
+    bool on_disk = false;     // whether the CPU may have to wait for a read
 };
 
 // The order is part of the C interface.

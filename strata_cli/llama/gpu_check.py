@@ -1,5 +1,6 @@
 """The self-check: a few tokens' logits through Strata's GPU engine, against those of the plain path."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +14,11 @@ from strata_cli.llama.context import Floats
 from strata_cli.llama.gpu_engine import GpuEngine
 from strata_cli.llama.gpu_probe import Probe
 from strata_cli.llama.gpu_records import GpuRecords
+from strata_cli.llama.gpu_verdict import LARGEST_ERROR, logit_error
 
 # The first is staged, as a long batch is. ggml replays a CUDA graph from the third step of one size.
 _BATCHES = {"a prompt": (20,), "single tokens": (1,) * 7, "draft windows": (4,) * 3, "a short turn": (20,)}
 _STAGED_ABOVE = 16
-LARGEST_ERROR = 0.1
 
 
 class CheckFailedError(Exception):
@@ -39,7 +40,8 @@ def _as_checked(engine: GpuEngine | None, *, is_staged: bool) -> Iterator[None]:
         yield
         return
     usual, before = engine.tuning, engine.counters()
-    engine.tune(replace(usual, pcie_frac=0.3, short_batch=_STAGED_ABOVE if is_staged else usual.short_batch))
+    short_batch = _STAGED_ABOVE if is_staged else usual.short_batch
+    engine.tune(replace(usual, pcie_frac=0.3, short_batch=short_batch, spurns_odd=True))
     yield
     engine.tune(usual)
     after = engine.counters()
@@ -47,15 +49,6 @@ def _as_checked(engine: GpuEngine | None, *, is_staged: bool) -> Iterator[None]:
         raise CheckFailedError("the GPU has no products for this model's experts")
     if not is_staged and after["gpu_staged_blocks"] != before["gpu_staged_blocks"]:
         raise CheckFailedError("this model's expert blocks can't be divided between the GPU and the CPU")
-
-
-def logit_error(reference: Floats, other: Floats) -> float:
-    """The size of the difference, over the logits' own spread. It is the median of the tokens', since rounding alone
-    can send a token to another expert."""
-    if not np.array_equal(np.isfinite(reference), np.isfinite(other)):
-        return float("inf")
-    reference, other = (np.nan_to_num(logits, posinf=0, neginf=0) for logits in (reference, other))
-    return float(np.median((reference - other).std(axis=1) / (reference.std(axis=1) + 1e-20)))
 
 
 def compare(reference: dict[str, Floats], other: dict[str, Floats]) -> None:
@@ -69,7 +62,8 @@ def recorded(records: GpuRecords, seconds: float) -> Iterator[None]:
     """Remembers how the check ends. A hang ends the process, and the parent starts another."""
 
     def give_up() -> None:
-        records.note_check(f"it made no progress for {seconds:.0f} s")
+        records.note_check(f"it had not ended after {seconds:.0f} s")
+        print("The GPU's self-check hung.", file=sys.stderr, flush=True)
         leave(1)
 
     records.note_check(None)

@@ -39,6 +39,7 @@ class Tuning:
     swaps: int
     threads: int
     short_batch: int = SHORT_BATCH
+    spurns_odd: bool = False  # the CPU computes the odd experts even if they are cached
 
 
 def why_unavailable(kernels: Kernels | None, devices: Sequence[ctypes.c_void_p]) -> str:
@@ -124,7 +125,7 @@ class GpuEngine:
     def tune(self, tuning: Tuning) -> None:
         self.tuning, on_disk = tuning, self._plan.size(Part.EXPERTS, DISK) > 0
         share = ctypes.c_float(tuning.pcie_frac)
-        self._native.strata_gpu_set(share, tuning.swaps, tuning.threads, tuning.short_batch, on_disk)
+        self._native.strata_gpu_set(share, tuning.swaps, tuning.threads, tuning.short_batch, tuning.spurns_odd, on_disk)
 
     def set_pcie_frac(self, share: float) -> None:
         self.tune(replace(self.tuning, pcie_frac=share))

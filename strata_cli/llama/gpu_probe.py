@@ -25,8 +25,9 @@ class Probe:
     def __init__(self, context: Context, tiers: ExpertTiers, vocabulary: Vocabulary) -> None:
         self._context, self._tiers = context, tiers
         self._text = cycle(vocabulary.encode(_TEXT))
+        self._vocabulary_size = vocabulary.size
         self._random = np.random.default_rng(0)
-        self._position = self._outputs = 0
+        self._position = self._last_row = 0
 
     def __enter__(self) -> "Probe":
         return self
@@ -39,8 +40,8 @@ class Probe:
         self._context.decode([Chunk(0, self._position, tokens, outputs)])
         self._context.logits(len(tokens) - 1)  # which waits for the GPU
         seconds = time.perf_counter() - start
-        self._tiers.after_step(len(tokens))
-        self._position, self._outputs = self._position + len(tokens), len(tokens)
+        self._tiers.after_step()
+        self._position, self._last_row = self._position + len(tokens), len(tokens) - 1
         return seconds
 
     def read(self, count: int) -> Floats:
@@ -48,11 +49,13 @@ class Probe:
         self._run(list(islice(self._text, count)), count)
         return np.array([self._context.logits(index) for index in range(count)])
 
-    def time_prompt(self, tokens: Sequence[int]) -> float:
-        return self._run(tokens, 1)
+    def time_counting(self, count: int) -> float:
+        """Times a batch of tokens whose ids count upwards. As in serving, only a draft window has logits for all."""
+        tokens = [(self._position + offset) % self._vocabulary_size for offset in range(count)]
+        return self._run(tokens, count if count <= 8 else 1)
 
     def time_step(self) -> float:
         """Samples a token after the last batch, and times the step that it takes."""
-        logits = self._context.logits(self._outputs - 1)
+        logits = self._context.logits(self._last_row)
         best = np.argpartition(logits, -40)[-40:]
         return self._run([int(best[np.argmax(logits[best] + self._random.gumbel(size=40))])], 1)

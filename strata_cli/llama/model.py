@@ -16,6 +16,7 @@ from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import Library, allocations, llama
 from strata_cli.llama.loader import Loader
+from strata_cli.llama.mapping import experts_left_on_disk
 from strata_cli.llama.measurer import Measurer
 from strata_cli.llama.support import types_without_kernel
 from strata_cli.llama.threads import ThreadPool
@@ -104,7 +105,8 @@ class Model:
 
         loader = Loader(spec, plan, self._devices, expert_type, self._pool, self._progress)
         self._kept_alive.append(loader)
-        self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
+        with experts_left_on_disk(spec, plan, self.kernels):
+            self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
         self.vocabulary = Vocabulary(self._handle)
         self.tiers = ExpertTiers(spec, plan, self.kernels, self._notices.append)
         undo.callback(self.tiers.close)

@@ -2,76 +2,67 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 
-from tests.support.program import ROOT
+from tests.support import native
+from tests.support.native import KERNELS, call, needs
 
-KERNELS = ROOT / "kernels"
-CMAKE = shutil.which("cmake", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="they are built for Linux")]
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the C++ tests are built for Linux")
-
-
-def call(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
-    return result.stdout
-
-
-def needs(program):
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not installed")
-    return program
+_SANITIZERS = {"release": "", "address-undefined": "address,undefined", "thread": "thread"}
 
 
 @pytest.fixture
 def build(pytestconfig):
-    """Into pytest's cache, so that a second run compiles only what has changed."""
-
-    def make(name, target, *options):
-        folder = pytestconfig.cache.mkdir(f"kernels-{name}")
-        call(CMAKE, "-S", KERNELS, "-B", folder, "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON", *options)
-        call(CMAKE, "--build", folder, "--target", target, "--parallel", min(os.cpu_count(), 8))
-        return folder
-
-    return make
+    return partial(native.build, pytestconfig)
 
 
-def run_tests(folder, part):
+def run_tests(build, kind, program, argument):
     from strata_cli.llama.library import llama
 
+    sanitized = (f"-DSTRATA_SANITIZE={_SANITIZERS[kind]}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1") if _SANITIZERS[kind] else ()
+    folder = build(kind, program, "-DSTRATA_TESTS=ON", *sanitized)
     # Address randomization as wide as newer kernels use is more than older sanitizers can take.
-    output = call("setarch", "-R", folder / "tests" / "kernel_tests", llama._base_path / "libggml.so", part)
+    output = call("setarch", "-R", folder / "tests" / program, llama._base_path / "libggml.so", argument)
     assert int(re.search(r"(\d+) checks hold, 0 do not", output)[1]) > 500
 
 
-def sanitized(build, sanitizers):
-    options = ("-DSTRATA_TESTS=ON", f"-DSTRATA_SANITIZE={sanitizers}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
-    return build(sanitizers.replace(",", "-"), "kernel_tests", *options)
+@pytest.mark.parametrize("kind", ["release", "address-undefined"])
+def test_the_kernels_match_the_float_reference(build, kind):
+    run_tests(build, kind, "kernel_tests", "kernels")
 
 
-@pytest.mark.parametrize("part", ["kernels", "tiers"])
-def test_against_the_float_reference_as_released(build, part):
-    run_tests(build("release", "kernel_tests", "-DSTRATA_TESTS=ON"), part)
+@pytest.mark.parametrize("kind", _SANITIZERS)
+def test_the_disk_tier_gives_each_route_its_own_expert(build, kind):
+    run_tests(build, kind, "kernel_tests", "tiers")
 
 
-@pytest.mark.parametrize("part", ["kernels", "tiers"])
-def test_clean_under_address_and_undefined_behaviour_sanitizers(build, part):
-    run_tests(sanitized(build, "address,undefined"), part)
+@pytest.mark.parametrize("kind", _SANITIZERS)
+def test_the_gpu_engine_gives_each_route_its_own_expert_while_swaps_race_compute(build, kind, tmp_path):
+    run_tests(build, kind, "gpu_tests", tmp_path)
 
 
-def test_disk_reads_race_compute_cleanly_under_thread_sanitizer(build):
-    run_tests(sanitized(build, "thread"), "tiers")
+def compiles(llama_source, source, *folders):
+    includes = [f"-I{path}" for path in (KERNELS, llama_source / "ggml/include", llama_source / "ggml/src", *folders)]
+    return not call("c++", "-std=c++17", "-fsyntax-only", *includes, KERNELS / "tests" / source)
 
 
 def test_declared_interface_matches_the_real_headers(llama_source):
-    includes = [f"-I{path}" for path in (KERNELS, llama_source / "ggml/include", llama_source / "ggml/src")]
-    assert not call("c++", "-std=c++17", "-fsyntax-only", *includes, KERNELS / "tests/abi_test.cpp")
+    assert compiles(llama_source, "abi_test.cpp")
+
+
+def test_the_gpu_engine_finds_ggmls_stream_and_tables_where_they_are(llama_source, tmp_path):
+    source = (llama_source / "ggml/src/ggml-cuda/common.cuh").read_text(encoding="utf-8")
+    limit = re.search(r"^#define GGML_CUDA_MAX_STREAMS .*", source, re.MULTILINE)[0]
+    start, rest = re.search(
+        r"^(struct ggml_backend_cuda_context \{.*? streams\[.*?;)(.*?)^\};", source, re.M | re.S
+    ).groups()
+    assert "virtual" not in rest and "return stream(device, curr_stream_no);" in rest
+    (tmp_path / "cuda_context.h").write_text(f"{limit}\n{start}\n}};\n")
+    assert compiles(llama_source, "gpu/abi_check.cpp", tmp_path)
 
 
 def test_compiles_for_windows_with_no_runtime_of_mingws(build):
@@ -90,3 +81,16 @@ def test_compiles_for_arm(build):
     assert "ggml_backend_init" in call(
         "aarch64-linux-gnu-nm", "-D", build("arm", "strata_kernels", *options) / "strata_kernels.so"
     )
+
+
+def test_compiles_for_every_cuda_generation_and_loads_without_a_card(build):
+    needs("nvcc")
+    folder = build("cuda", "strata_kernels", "-DSTRATA_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120")
+    script = f"""
+import pathlib
+from strata_cli.llama import kernels, library
+kernels.find_library = lambda: pathlib.Path({str(folder / "strata_kernels.so")!r})
+print("Loaded:", kernels.Kernels(library.Library()).description)
+"""
+    assert "Loaded: " in call(sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert b"CUDA failed to " in (folder / "strata_kernels.so").read_bytes()

@@ -121,6 +121,12 @@ private:
             const int32_t* first = ggml::rows_of<const int32_t>(ids).at(token);
             const std::set<int32_t> chosen(first, first + ids->ne[0]);
             require(*chosen.begin() >= 0 && *chosen.rbegin() < product->src[0]->ne[2], "an id must name a matrix");
+            const bool is_exempt = std::strstr(product->src[0]->name, "chexps");  // GroveMoE's repeat by design
+            require(int(chosen.size()) == ids->ne[0] || is_exempt, "a token's ids must differ");
+            // ggml is not built with ThreadSanitizer, which would otherwise miss a swap into a slot that is being read.
+            for (const int32_t id : chosen) {
+                [[maybe_unused]] const volatile uint8_t byte = *ggml::rows_of<const uint8_t>(product->src[0], 2).at(id);
+            }
         }
     }
 

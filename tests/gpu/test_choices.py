@@ -1,0 +1,106 @@
+"""What is chosen and remembered for a GPU. None of it needs one."""
+
+import json
+import random
+from itertools import pairwise, repeat
+
+import pytest
+
+from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
+from strata_cli.llama.gpu_calibration import choose
+from strata_cli.llama.gpu_records import Calibration, GpuRecords, Trial, blame
+from tests.support.engines import spec_of
+
+
+@pytest.fixture
+def records(home, tiny):
+    return GpuRecords(spec_of(tiny), ("A card",))
+
+
+def test_stratas_engine_is_chosen_only_where_it_clearly_wins():
+    llama = [Trial("llama", 0.1, 30), Trial("llama", 0.6, 40)]
+    chosen = [choose([*llama, Trial("strata", 0.25, speed)]) for speed in (20, 40.5, 50)]
+    assert [(each.engine, each.pcie_frac) for each in chosen] == [("llama", 0.6), ("llama", 0.6), ("strata", 0.25)]
+    assert chosen[2].pcie_frac_for("llama") == 0.6
+
+
+def test_the_first_releases_calibrations_open_whole_and_are_kept(records, home):
+    records.note_calibration(Calibration("llama", None))
+    path = home / "calibration.json"
+    (key,) = json.loads(path.read_text())["results"]
+    trials = [["llama", 0.6, 40.0], ["strata", None, 20.0]]
+    fields = ("engine", "pcie_frac", "tokens_per_second")
+    old = {"engine": "llama", "pcie_frac": 0.6, "trials": [dict(zip(fields, each, strict=True)) for each in trials]}
+    path.write_text(json.dumps({"format": 1, "results": {key: old, "another": old}}))
+    assert records.calibration() == Calibration("llama", 0.6, tuple(Trial(*each) for each in trials))
+    records.note_calibration(Calibration("strata", 0.5))
+    assert json.loads(path.read_text())["results"]["another"] == old
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1, "results": 3}', '{"format": "x"}', "[" * 10**5])
+def test_damaged_records_are_measured_again(records, home, text):
+    for name in ("calibration.json", "gpu-checks.json"):
+        (home / name).write_text(text)
+    assert records.calibration() is None and records.check_problem() is None
+    records.note_check("")
+    assert records.check_problem() == ""
+
+
+def test_a_newer_stratas_records_are_left_alone(records, home):
+    (home / "calibration.json").write_text('{"format": 2}')
+    records.note_calibration(Calibration("strata", 0.5))
+    assert (home / "calibration.json").read_text() == '{"format": 2}'
+
+
+def test_only_a_death_during_the_self_check_is_blamed_on_it(records, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: 1234)
+    records.note_check("")
+    assert not blame(1234, "SIGSEGV")
+    records.note_check(None)
+    assert not blame(99, "SIGSEGV") and records.check_problem() is None
+    assert blame(1234, "SIGSEGV") and records.check_problem() == "it crashed (SIGSEGV)"
+    assert not blame(1234, "SIGSEGV")
+
+
+def simulate(policy, rebuild):
+    """A head of wavering confidence, on a GPU that takes `rebuild` plain steps more for two steps after a change."""
+    chance, lengths, tokens, seconds = random.Random(1), [0, 0], 0, 0
+    for step in range(2000):
+        levels = [chance.choice((2, 5, 6, 7, 7)) for _ in range(8)]
+        guesses, length = policy.choose(iter((0, ("head", level)) for level in levels), 7 * (step > 5))
+        right = [chance.random() < (level + 0.5) / 8 for level in levels[: len(guesses)]]
+        for (_, kind), was_right in zip(guesses, right, strict=True):
+            policy.note_guess(kind, right=was_right)
+        took = 1 + 0.15 * length + rebuild * (lengths[-2:] != [length, length])
+        policy.note_step(1, length, took)
+        lengths.append(length)
+        tokens, seconds = tokens + 1 + [*right[:length], False].index(False), seconds + took
+    return tokens / seconds, lengths
+
+
+def test_drafts_on_a_gpu_keep_to_few_lengths_and_weigh_a_rebuild():
+    def changes(lengths):
+        return sum(one != other for one, other in pairwise(lengths))
+
+    (speed, lengths), (unaware_speed, _) = simulate(WindowPolicy(0.3), 1.5), simulate(DraftPolicy(0.3), 1.5)
+    assert set(lengths) <= {0, 1, 3, 7} and speed > max(1.3, 1.3 * unaware_speed)
+    assert changes(lengths) < 40 < changes(simulate(WindowPolicy(0.3), 0)[1])
+
+
+def test_several_sequences_drafts_add_up_to_few_totals():
+    policy = WindowPolicy(0.3)
+    assert [policy.fit(lengths) for lengths in ([3, 3], [3, 0], [7, 1, 1], [3, 1])] == [
+        [3, 3],
+        [3, 0],
+        [5, 1, 1],
+        [2, 1],
+    ]
+    assert policy.choose(repeat((0, ("head", 7))), 2)[1] == 1
+
+
+def test_a_window_that_has_stopped_paying_is_left():
+    policy, lengths = WindowPolicy(0.3), []
+    for level in [7] * 20 + [0] * 20:
+        lengths.append(policy.choose(repeat((0, ("head", level))), 3)[1])
+        policy.note_step(1, lengths[-1], 1 + 0.25 * lengths[-1])
+    assert lengths[:21] == [3] * 21 and lengths[-10:] == [0] * 10

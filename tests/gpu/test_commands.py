@@ -1,0 +1,110 @@
+"""The real program on the test device: serving, the self-check, calibration and `bench --gpu-check`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
+
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.progress import Reporter
+from strata_cli.bench.gpu_check import check_gpu, describe, fitting_geometry
+from strata_cli.bench.shaped_model import Geometry
+from strata_cli.planning.machine import Gpu, Machine
+from tests.support import gpu_scenes
+from tests.support.engines import spec_of
+from tests.support.program import fails, serving, succeeds
+from tests.support.rpc_device import rpc_device
+from tests.support.tiny import CHAIN
+
+pytestmark = pytest.mark.slow
+
+SMALL = ("--expert-cache", 1, "--max-context", 512, "--threads", 1)
+GEOMETRY = Geometry(4, experts=128, hidden=256, width=64, heads=6, vocabulary=512)
+
+
+def chat(model, *flags):
+    """What it says at start, on one line."""
+    return " ".join(succeeds("chat", model, *SMALL, *flags, "-p", "a", "--max-tokens", 2).stderr.split())
+
+
+def test_granite_answers_through_the_engine(granite, gpu):
+    cache = spec_of(granite).shape.expert_bytes * 2 // 5 // 2**20
+    flags = ("--expert-engine", "strata", "--expert-cache", cache, "--max-context", 512, "--temperature", 0)
+    answer = succeeds("chat", granite, *flags, "-p", "What is the capital of France?", "--max-tokens", 12)
+    assert "Paris" in answer.stdout and "Strata's GPU cache" in answer.stderr
+
+
+def test_a_hybrid_drafts_for_four_streams_on_two_devices_with_a_disk_below(gpu, tiny, monkeypatch):
+    monkeypatch.setenv("TEST_GPU_MIB", "4096,4096")
+    flags = ("--expert-engine", "strata", "--expert-cache", 1, "--ram-budget-gib", 0.001, "--kv-resident", 512)
+    prompts = [(CHAIN * 12)[start:end] for start, end in ((0, 5), (7, 20), (3, 700), (30, 31))]
+    with (
+        serving(tiny, *flags, "--max-context", 2048, "--parallel", 4, "--threads", 1) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        replies = list(pool.map(lambda text: server.ok("/v1/completions", prompt=text, max_tokens=60), prompts))
+        counters, metrics = server.engine_status()["tiers"], server.metrics()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert reply["choices"][0]["text"] == (CHAIN * 2)[CHAIN.index(prompt[-1]) + 1 :][:60]
+    assert min(counters[name] for name in ("gpu_hits", "gpu_staged_blocks", "disk_routes")) > 0
+    assert any(value > 0 for name, value in metrics.items() if "accepted" in name)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("rows", "differ from the plain path's"), ("crash", "illegal memory")])
+def test_a_failed_self_check_falls_back_says_so_and_is_remembered(gpu, noise, monkeypatch, fault, words):
+    monkeypatch.setenv("TEST_GPU_FAULT", fault)
+    first = chat(noise, "--expert-engine", "strata")
+    monkeypatch.delenv("TEST_GPU_FAULT")
+    for said in (first, chat(noise, "--expert-engine", "strata")):
+        assert "failed its self-check" in said and words in said and "llama.cpp's GPU cache" in said
+    succeeds("bench", noise, *SMALL, "--calibrate")
+    assert "Strata's GPU cache" in chat(noise, "--expert-engine", "strata")
+
+
+def test_a_self_check_that_hangs_ends_the_process_and_is_remembered(gpu, noise, monkeypatch):
+    monkeypatch.setenv("TEST_GPU_FAULT", "hang")
+    with pytest.raises(BrokenProcessPool):
+        gpu_scenes.play(gpu_scenes.impatient_start, spec_of(noise, expert_engine="strata", expert_cache="1"))
+    assert "it had not ended after" in chat(noise, "--expert-engine", "strata")
+
+
+def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(gpu, noise, home):
+    assert "Calibrated for this machine" in chat(noise)
+    (first,) = json.loads((home / "calibration.json").read_text())["results"].values()
+    assert {trial["engine"] for trial in first["trials"]} == {"llama", "strata"}
+    result = json.loads(succeeds("bench", noise, *SMALL, "--calibrate", "--json").stdout)
+    again, whose = chat(noise), {"strata": "Strata's", "llama": "llama.cpp's"}[result["engine"]]
+    assert len(result["trials"]) == 10 and "Calibrated" not in again
+    assert f"--pcie-frac {result['pcie_frac']:g}" in again and f"{whose} GPU cache" in again
+
+
+def test_another_kind_of_gpu_gets_llamas_cache_calibrated(home, tiny):
+    with rpc_device() as (endpoint, _):
+        assert "Calibrated for this machine and model: --expert-engine llama" in chat(tiny, "--rpc", endpoint)
+        assert "it needs CUDA devices" in chat(tiny, "--rpc", endpoint, "--expert-engine", "strata")
+    assert "nothing to calibrate" in fails("bench", tiny, "--calibrate")
+
+
+def test_the_gpu_check_passes_on_a_sound_device_and_leaves_nothing(gpu, home):
+    report = check_gpu(EngineOptions(threads=1, prefill=300), Reporter(), GEOMETRY)
+    assert report["passed"] and list(report["engines"]) == ["plain", "llama", "strata"], describe(report)
+    assert 0 < report["engines"]["strata"]["logit_error"] < 0.1
+    assert "batches of 300, tok/s" in describe(report) and json.dumps(report) and not list(home.iterdir())
+
+
+def test_the_gpu_check_reports_a_faulty_device(gpu, monkeypatch):
+    monkeypatch.setenv("TEST_GPU_FAULT", "rows")
+    text = describe(check_gpu(EngineOptions(threads=1, prefill=64), Reporter(), GEOMETRY))
+    assert "strata: Strata's GPU expert engine failed its self-check" in text and text.endswith("The check failed.")
+
+
+def test_the_gpu_check_needs_a_gpu_and_no_model(home):
+    assert "no GPU to check" in fails("bench", "--gpu-check", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "writes its own model" in fails("bench", "--gpu-check", "model.gguf")
+
+
+@pytest.mark.parametrize(("ram", "vram", "size"), [(64, 12, (16, 512)), (16, 8, (8, 512)), (6, 4, (4, 128))])
+def test_the_checks_model_fits_the_machine(ram, vram, size):
+    geometry = fitting_geometry(Machine(ram * 2**30, 8, (Gpu("CUDA0", "", vram * 2**30, vram * 2**30),)))
+    assert (geometry.layers, geometry.experts) == size

@@ -1,0 +1,101 @@
+"""What the GPU engine's tests do inside a model's process. Each scene gets a process of its own."""
+
+import ctypes
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import psutil
+
+
+def play(scene, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(scene, *arguments).result()
+
+
+def _device():
+    device = ctypes.CDLL(os.environ["GGML_BACKEND_PATH"])
+    device.test_gpu_synchronizations.restype = device.test_gpu_take_peak.restype = ctypes.c_uint64
+    return device
+
+
+class _Loaded:
+    def __init__(self, spec):
+        from strata_cli.llama.model import Model
+
+        self.model, self.position = Model(spec, lambda _: None), 0
+
+    def step(self, count):
+        """The logits of the last four tokens at most."""
+        from strata_cli.llama.context import Chunk
+
+        tokens = [(self.position + offset) % 251 for offset in range(count)]
+        self.model.context.decode([Chunk(0, self.position, tokens, min(count, 4))])
+        self.position += count
+        self.model.tiers.after_step()
+        return np.array([self.model.context.logits(row) for row in range(count)[-4:]])
+
+
+def steps(spec, sizes):
+    """The logits of batches of these sizes, the counters after each, and the model's description."""
+    loaded, logits, counters = _Loaded(spec), [], []
+    for size in sizes:
+        logits.append(loaded.step(size))
+        counters.append(loaded.model.tiers.counters())
+    return np.concatenate(logits), counters, loaded.model.info()
+
+
+def synchronizations_in_a_step(spec):
+    loaded = _Loaded(spec)
+    for _ in range(4):
+        loaded.step(1)
+    before = _device().test_gpu_synchronizations()
+    loaded.step(1)
+    return _device().test_gpu_synchronizations() - before, loaded.model.tiers.counters()
+
+
+def peak_and_plan(spec, sizes):
+    loaded = _Loaded(spec)
+    for size in sizes:
+        loaded.step(size)
+    return _device().test_gpu_take_peak(0), loaded.model.plan
+
+
+def late_step(spec):
+    """The failure, and the logits of a first step before and after it."""
+    from strata_cli.llama.expert_tiers import ExpertReadError
+
+    loaded, failure = _Loaded(spec), None
+    before = loaded.step(4)
+    _device().test_gpu_lose_patience(3)
+    try:
+        loaded.step(1)
+    except ExpertReadError as error:
+        failure = str(error)
+    loaded.model.context.truncate(0, 0)
+    loaded.position = 0
+    return failure, before, loaded.step(4)
+
+
+def work_while_idle(spec):
+    """The seconds of processor time that a second of idleness takes, and how often any thread wakes in it."""
+
+    def totals():
+        threads = [psutil.Process(thread.id) for thread in psutil.Process().threads()]
+        return np.array([time.process_time(), sum(thread.num_ctx_switches().voluntary for thread in threads)])
+
+    loaded = _Loaded(spec)
+    loaded.step(8)
+    time.sleep(0.5)
+    before = totals()
+    time.sleep(1)
+    return totals() - before
+
+
+def impatient_start(spec):
+    from strata_cli.llama import gpu_start
+
+    gpu_start._PATIENCE_SECONDS = 0.5
+    _Loaded(spec)
