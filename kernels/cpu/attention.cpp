@@ -6,17 +6,18 @@ namespace strata::cpu {
 namespace {
 
 constexpr int kLeastPartCells = 256;
+constexpr int kEnoughTasks = 32;  // whatever the number of threads, which must not change the order of a sum
 
 }  // namespace
 
-AttentionJob::AttentionJob(const Attention& attention, AttendFunction attend, int threads)
+AttentionJob::AttentionJob(const Attention& attention, AttendFunction attend, int /* threads */)
     : attention_(attention),
       attend_(attend),
       group_(attention.heads / attention.kv_heads),
       tiles_per_head_(divide_up(attention.tokens * group_, kTileQueries)),
       tiles_(attention.slices * attention.kv_heads * tiles_per_head_),
       // With too few tiles to go round, as when decoding, threads divide the cells among them too.
-      parts_(std::clamp(2 * threads / tiles_, 1, divide_up(attention.cells, kLeastPartCells))),
+      parts_(std::clamp(kEnoughTasks / tiles_, 1, divide_up(attention.cells, kLeastPartCells))),
       result_floats_(kTileQueries * (attention.value_size + 2)),
       results_(
           (parts_ > 1 ? shared_ : private_).add((parts_ > 1 ? tiles_ * parts_ : 1) * result_floats_ * sizeof(float))),

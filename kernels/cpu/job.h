@@ -5,15 +5,13 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <thread>
 
-#if defined(__x86_64__) || defined(_M_X64)
-#include <emmintrin.h>
-#endif
+#include "cpu/waiting.h"
 
 namespace strata::cpu {
 
 constexpr size_t kCacheLine = 64;
+constexpr int kTasksPerThread = 4;
 
 constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
@@ -36,7 +34,7 @@ public:
     size_t workspace_bytes(int threads) const { return shared_.size + threads * private_.size; }
     void attach(uint8_t* workspace) { workspace_ = workspace; }
 
-    // Called once by each thread. Fewer threads may come than were planned for.
+    // Called at most once by each thread. Threads may come late, or not at all: one alone must do the whole job.
     virtual void run(int thread) = 0;
 
 protected:
@@ -63,7 +61,7 @@ public:
     void run(int count, Task task) {
         int finished = 0;
         for (int index; (index = next_.fetch_add(1, std::memory_order_relaxed)) < count; ++finished) task(index);
-        if (finished) done_.fetch_add(finished, std::memory_order_release);
+        if (finished && done_.fetch_add(finished) + finished == count) wake_waiters();
     }
 
     // Also waits for the other threads, whose results may then be read.
@@ -73,14 +71,7 @@ public:
         wait(count);
     }
 
-    void wait(int count) const {
-        for (unsigned spins = 0; done_.load(std::memory_order_acquire) < count; ++spins) {
-#if defined(__x86_64__) || defined(_M_X64)
-            _mm_pause();
-#endif
-            if (spins > 4096) std::this_thread::yield();  // the awaited thread may need this core
-        }
-    }
+    void wait(int count) const { wait_for(done_, count); }
 
 private:
     alignas(kCacheLine) std::atomic<int> next_{0};
@@ -89,7 +80,6 @@ private:
 
 // A task size, in multiples of `multiple`, that gives each thread several tasks to even out.
 inline int rows_per_task(int rows, int threads, int multiple, int most) {
-    constexpr int kTasksPerThread = 4;
     return std::clamp(rows / (threads * kTasksPerThread) / multiple * multiple, multiple, most);
 }
 

@@ -1,0 +1,56 @@
+#include "cpu/waiting.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+#include "cpu/job.h"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <emmintrin.h>
+#endif
+
+namespace strata::cpu {
+namespace {
+
+// Several times what it costs to wake a thread, and a small part of a time slice.
+constexpr std::chrono::microseconds kLongestSpin{200};
+
+// One for all waits, as sleeping is rare.
+struct alignas(kCacheLine) Sleepers {
+    std::atomic<int> count{0};
+    std::mutex mutex;
+    std::condition_variable changed;
+} sleepers;
+
+bool spin_for(const std::atomic<int>& value, int wanted) {
+    for (int spins = 0; spins < 64; ++spins) {
+        if (value.load(std::memory_order_acquire) == wanted) return true;
+#if defined(__x86_64__) || defined(_M_X64)
+        _mm_pause();
+#endif
+    }
+    return false;
+}
+
+}  // namespace
+
+void wait_for(const std::atomic<int>& value, int wanted) {
+    using Clock = std::chrono::steady_clock;
+    if (spin_for(value, wanted)) return;
+    for (const auto end = Clock::now() + kLongestSpin; Clock::now() < end;) {
+        if (spin_for(value, wanted)) return;
+    }
+    std::unique_lock lock(sleepers.mutex);
+    ++sleepers.count;
+    sleepers.changed.wait(lock, [&] { return value == wanted; });
+    --sleepers.count;
+}
+
+void wake_waiters() {
+    if (sleepers.count == 0) return;
+    const std::lock_guard lock(sleepers.mutex);
+    sleepers.changed.notify_all();
+}
+
+}  // namespace strata::cpu

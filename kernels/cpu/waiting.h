@@ -1,0 +1,17 @@
+// How compute threads wait for each other.
+//
+// A wait is nearly always over in microseconds, so a thread spins first. A longer one may mean that the awaited thread
+// has been descheduled. The waiter then sleeps, which frees a core for it.
+#pragma once
+
+#include <atomic>
+
+namespace strata::cpu {
+
+// Returns once `value` is `wanted`, which it must then stay.
+void wait_for(const std::atomic<int>& value, int wanted);
+
+// Call it after giving a value the state that threads wait for, with sequentially consistent order.
+void wake_waiters();
+
+}  // namespace strata::cpu
