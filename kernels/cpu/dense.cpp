@@ -1,35 +1,50 @@
 #include "cpu/dense.h"
 
 namespace strata::cpu {
+namespace {
+
+constexpr int kLeastBlockTokens = 64;  // each block unpacks the weights again
+
+}  // namespace
 
 DenseJob::DenseJob(const DenseProduct& product, int threads)
     : dense_(product),
       threads_(threads),
       task_rows_(rows_per_task(product.weights.rows, threads, kRowMultiple, product.tokens > 16 ? 32 : 512)),
-      input_bytes_(product.weights.kernel->input_bytes(product.weights.columns)),
+      bands_(divide_up(product.weights.rows, task_rows_)),
+      blocks_(
+          std::max(1, std::min(kTasksPerThread * threads / std::max(bands_, 1), product.tokens / kLeastBlockTokens))),
+      input_bytes_(product.weights.kernel->quantize == copy_floats
+                       ? 0
+                       : product.weights.kernel->input_bytes(product.weights.columns)),
       inputs_(shared_.add(product.tokens * input_bytes_)),
-      pointers_(shared_.add(product.tokens * sizeof(uint8_t*))),
+      pointers_(private_.add(product.tokens * sizeof(uint8_t*))),
       scratch_(private_.add(scratch_bytes(product.weights.columns))) {}
 
 void DenseJob::run(int thread) {
     const Weights& weights = dense_.weights;
-    const auto inputs = shared<const uint8_t*>(pointers_);
-    quantizing_.run_and_wait(dense_.tokens, [&](int token) {
-        uint8_t* input = shared(inputs_ + token * input_bytes_);
-        weights.kernel->quantize(dense_.inputs.at(token), input, weights.columns);
-        inputs[token] = input;
+    const auto input = [this](int token) { return shared(inputs_ + token * input_bytes_); };
+    for (int token = 0; token < dense_.tokens; ++token) {
+        own<const uint8_t*>(thread, pointers_)[token] =
+            input_bytes_ ? input(token) : reinterpret_cast<const uint8_t*>(dense_.inputs.at(token));
+    }
+    quantizing_.run_and_wait(input_bytes_ ? dense_.tokens : 0, [&](int token) {
+        weights.kernel->quantize(dense_.inputs.at(token), input(token), weights.columns);
     });
-    multiplying_.run(divide_up(weights.rows, task_rows_), [&](int task) {
-        const int row = task * task_rows_;
-        Product product = weights.product(0, row, std::min(task_rows_, weights.rows - row), own(thread, scratch_));
-        product.inputs = inputs;
-        product.tokens = dense_.tokens;
-        product.outputs = dense_.outputs.at(0) + row;
-        product.output_stride = dense_.outputs.stride / sizeof(float);
-        // Threads mostly take tasks in turn.
-        if (const int next = row + threads_ * task_rows_; next < weights.rows) product.upcoming = weights.at(0, next);
-        weights.kernel->multiply(*weights.kernel, product);
-    });
+    multiplying_.run(bands_ * blocks_, [&](int task) { multiply(thread, task % bands_, task / bands_); });
+}
+
+void DenseJob::multiply(int thread, int band, int block) {
+    const Weights& weights = dense_.weights;
+    const int row = band * task_rows_, token = dense_.tokens * block / blocks_;
+    Product product = weights.product(0, row, std::min(task_rows_, weights.rows - row), own(thread, scratch_));
+    product.inputs = own<const uint8_t*>(thread, pointers_) + token;
+    product.tokens = dense_.tokens * (block + 1) / blocks_ - token;
+    product.outputs = dense_.outputs.at(token) + row;
+    product.output_stride = dense_.outputs.stride / sizeof(float);
+    // Threads mostly take tasks in turn.
+    if (band + threads_ < bands_) product.upcoming = weights.at(0, row + threads_ * task_rows_);
+    weights.kernel->multiply(*weights.kernel, product);
 }
 
 }  // namespace strata::cpu

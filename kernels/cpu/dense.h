@@ -19,11 +19,14 @@ public:
     void run(int thread) override;
 
     // For a job that runs this one as a part of itself.
-    void wait() { multiplying_.wait(divide_up(dense_.weights.rows, task_rows_)); }
+    void wait() { multiplying_.wait(bands_ * blocks_); }
 
 private:
+    void multiply(int thread, int band, int block);
+
     DenseProduct dense_;
     int threads_, task_rows_;
+    int bands_, blocks_;  // a task multiplies a band of rows by a block of tokens
     size_t input_bytes_, inputs_, pointers_, scratch_;
     Phase quantizing_, multiplying_;
 };

@@ -48,6 +48,10 @@ void add_scaled(float* total, const float* values, int count, float weight) {
     for (int index = 0; index < count; ++index) total[index] += weight * values[index];
 }
 
+void sigmoid(float* values, int count) {
+    for (int index = 0; index < count; ++index) values[index] = 1 / (1 + std::exp(-values[index]));
+}
+
 Table make_table([[maybe_unused]] Instructions instructions) {
     Table table{};
     for (size_t index = 0; index < table.size(); ++index) {
@@ -94,6 +98,10 @@ Instructions detect_instructions() {
 
 }  // namespace
 
+void copy_floats(const float* values, void* copy, int64_t count) {
+    std::copy_n(values, count, static_cast<float*>(copy));
+}
+
 Instructions best_instructions() {
     static const Instructions best = detect_instructions();
     return best;
@@ -113,7 +121,7 @@ const Kernel* find_kernel(ggml::Type type, Instructions instructions) {
 }
 
 const VectorOps& vector_ops([[maybe_unused]] Instructions instructions) {
-    static const VectorOps portable{gate, add_scaled, nullptr};
+    static const VectorOps portable{gate, add_scaled, nullptr, sigmoid, nullptr};
 #ifdef STRATA_X86
     if (instructions == Instructions::Avx2) return avx2::kVectorOps;
     if (instructions == Instructions::Avx512) return avx512::kVectorOps;

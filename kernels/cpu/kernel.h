@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/attention_tile.h"
+#include "cpu/delta_step.h"
 #include "ggml/abi.h"
 
 namespace strata::cpu {
@@ -38,6 +39,9 @@ struct Kernel {
     }
 };
 
+// The `quantize` of a kernel that takes activations as they are.
+void copy_floats(const float* values, void* copy, int64_t count);
+
 constexpr int kRowMultiple = 16;  // kernels are at their fastest on multiples of this many rows
 
 constexpr size_t scratch_bytes(int columns) { return size_t(columns + 255) / 256 * 256 * kRowMultiple * 2; }
@@ -54,6 +58,8 @@ struct VectorOps {
     void (*gate)(float* gate, const float* up, int count, Gating gating);  // the result replaces `gate`
     void (*add_scaled)(float* total, const float* values, int count, float weight);
     AttendFunction attend;  // null if it is left to ggml
+    void (*sigmoid)(float* values, int count);
+    DeltaFunction delta_step;  // null if it is left to ggml
 };
 
 // A processor that has one has all before it.

@@ -42,26 +42,64 @@ void check_all_batches(const RandomWeights& weights, std::vector<float> inputs, 
 // Codes with every bit set are the largest that most types have.
 void saturate_codes(RandomWeights& weights) {
     const ggml::TypeTraits& traits = *ggml::host().type_traits(weights.view.kernel->type);
-    const bool scale_is_last = weights.view.kernel->type == Type::Q6_K || weights.view.kernel->type == Type::IQ1_M;
+    const Type type = weights.view.kernel->type;
+    const bool scale_is_last = type == Type::Q2_K || type == Type::Q3_K || type == Type::Q6_K || type == Type::IQ1_M;
     for (size_t block = 0; block < weights.bytes.size(); block += traits.type_size) {
         std::fill_n(&weights.bytes[block + (scale_is_last ? 0 : 4)], traits.type_size - (scale_is_last ? 8 : 4), 0xff);
     }
     traits.to_float(weights.bytes.data(), weights.values.data(), weights.values.size());
 }
 
+// Rows that end in part of a vector, and rows longer than a panel holds.
+void check_float_shapes(cpu::Instructions instructions) {
+    for (const Type type : {Type::F32, Type::F16, Type::BF16}) {
+        for (const int columns : {3, 77, 2344}) {
+            const RandomWeights weights(type, instructions, 35, columns);
+            const double tolerance = weights.view.kernel->native ? 1e-5 : 0.015;
+            check_all_batches(weights, random_floats(kMostTokens * columns), tolerance, columns > 100 ? 13 : 1);
+        }
+    }
+}
+
+// The number of threads follows the machine's load, which must not show in a reply.
+void check_any_threads(cpu::Instructions instructions) {
+    constexpr int kRows = 70, kColumns = 256;
+    for (const Type type : {Type::Q4_0, Type::BF16}) {
+        const RandomWeights weights(type, instructions, kRows, kColumns);
+        for (const int tokens : {1, 5, 203}) {
+            std::vector<float> inputs = random_floats(tokens * kColumns);
+            const auto results_with = [&](int threads) {
+                std::vector<float> results(tokens * kRows, NAN);
+                cpu::DenseJob job({weights.view,
+                                   tokens,
+                                   {inputs.data(), kColumns * sizeof(float)},
+                                   {results.data(), kRows * sizeof(float)}},
+                                  threads);
+                run_job(job, threads);
+                return results;
+            };
+            check(results_with(1) == results_with(16), name_of(type) + " is the same on 1 thread and 16");
+        }
+    }
+}
+
 }  // namespace
 
 void test_products(cpu::Instructions instructions) {
+    check_float_shapes(instructions);
+    check_any_threads(instructions);
     for (const Type type : kTypes) {
         for (const auto& [rows, blocks] : {std::pair{37, 5}, {1, 3}, {32, 4}}) {
             const int columns = columns_for(type, blocks);
             RandomWeights weights(type, instructions, rows, columns);
             const bool native = weights.view.kernel->native;
-            check_all_batches(weights, exact_inputs(columns, native), 1e-4, rows == 37 ? 1 : 7);
+            // ggml rounds the sum of a block's inputs to a half float, for the types with an offset.
+            const double tolerance = native ? 1e-4 : 1e-3;
+            check_all_batches(weights, exact_inputs(columns, native), tolerance, rows == 37 ? 1 : 7);
             if (rows != 32) continue;
             check_all_batches(weights, random_floats(kMostTokens * columns), 0.015, 8);
             check_all_batches(weights, std::vector<float>(kMostTokens * columns), 1e-9, 32);
-            if (!native || type == Type::F32) continue;
+            if (!native || !ggml::host().type_traits(type)->is_quantized) continue;
             saturate_codes(weights);
             check_all_batches(weights, exact_inputs(columns, true), 1e-4, 8);
         }

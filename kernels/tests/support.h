@@ -100,10 +100,10 @@ inline void run_job(cpu::Job& job, int threads) {
 }
 
 // Every type that has a kernel of its own, then some that have none.
-inline const std::vector<Type> kTypes = {Type::Q2_0,    Type::Q4_0,  Type::Q8_0,   Type::Q4_K,    Type::Q5_K,
-                                         Type::Q6_K,    Type::MXFP4, Type::IQ4_NL, Type::IQ4_XS,  Type::IQ3_S,
-                                         Type::IQ3_XXS, Type::IQ2_S, Type::IQ2_XS, Type::IQ2_XXS, Type::IQ1_M,
-                                         Type::Q3_K,    Type::Q5_0,  Type::F16,    Type::F32};
+inline const std::vector<Type> kTypes = {
+    Type::Q2_0,   Type::Q4_0,  Type::Q8_0,    Type::Q4_K,  Type::Q5_K,   Type::Q6_K,    Type::MXFP4, Type::IQ4_NL,
+    Type::IQ4_XS, Type::IQ3_S, Type::IQ3_XXS, Type::IQ2_S, Type::IQ2_XS, Type::IQ2_XXS, Type::IQ1_M, Type::IQ1_S,
+    Type::Q2_K,   Type::Q3_K,  Type::Q5_0,    Type::F16,   Type::BF16,   Type::F32,     Type::Q4_1,  Type::Q5_1};
 
 // Odd multiples of the block, which leave a strip part empty where the type allows it.
 inline int columns_for(Type type, int blocks) {
@@ -113,6 +113,8 @@ inline int columns_for(Type type, int blocks) {
 void test_products(cpu::Instructions instructions);
 void test_experts(cpu::Instructions instructions);
 void test_attention(cpu::Instructions instructions);
+void test_delta_net(cpu::Instructions instructions);
+void test_sequence();
 void test_claims();
 void test_tiers();
 

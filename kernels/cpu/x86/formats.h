@@ -42,6 +42,13 @@ STRATA_INLINE Strip nibble_strip(const uint8_t* first, int stride, __m256 scales
     return strip;
 }
 
+// Byte n of `per_run` for each column of run n, in a vector made of four runs.
+STRATA_INLINE __m256i spread(__m256i per_run, int first, int second, int third, int fourth) {
+    constexpr int64_t kEachByte = 0x0101010101010101;
+    return _mm256_shuffle_epi8(
+        per_run, _mm256_setr_epi64x(first * kEachByte, second * kEachByte, third * kEachByte, fourth * kEachByte));
+}
+
 STRATA_INLINE __m256i iq4_table() { return signed_codes(twice(load16(codebooks.iq4))); }
 
 // 64 columns: scale (2), 2-bit codes (16).
@@ -78,6 +85,25 @@ struct Q4_0 : Format<Quads, Coding::Centered, 15, 8, 72, 1> {
     const uint8_t* unit;
     STRATA_INLINE explicit Q4_0(const uint8_t* bytes) : unit(bytes) {}
     STRATA_INLINE Strip strip(int) const { return nibble_strip(unit + 2, 18, block_scales(unit, 18)); }
+};
+
+// 32 columns: scale (2), fifth bits (4), nibbles (16).
+struct Q5_0 : Format<Quads, Coding::Centered, 31, 16, 88, 1> {
+    const uint8_t* unit;
+    STRATA_INLINE explicit Q5_0(const uint8_t* bytes) : unit(bytes) {}
+    STRATA_INLINE Strip strip(int) const {
+        Strip strip = nibble_strip(unit + 6, 22, block_scales(unit, 22));
+        __m256i heads[2];
+        gather_quads(unit, 22, heads);
+        const __m256i own_bits = _mm256_set1_epi64x(int64_t(0x8040201008040201));
+        STRATA_UNROLL
+        for (int k = 0; k < 4; ++k) {
+            const __m256i own = _mm256_and_si256(spread(heads[0], 2 + k, 10 + k, 2 + k, 10 + k), own_bits);
+            const __m256i fifth = _mm256_and_si256(_mm256_cmpeq_epi8(own, own_bits), _mm256_set1_epi8(16));
+            strip.codes[k] = _mm256_or_si256(strip.codes[k], fifth);
+        }
+        return strip;
+    }
 };
 
 // As Q4_0, with the nibbles indexing a table.
@@ -180,6 +206,58 @@ STRATA_INLINE __m256 halves_scales(__m128i bytes) {
     const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 0, 0, 0, 0, 0, 0, 0, 0);
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_shuffle_epi8(bytes, order)));
 }
+
+// Each byte of `packed` has a field of `width` bits for each of four groups. Gives them in the order of Halves, under
+// `mask`.
+STRATA_INLINE void split_fields(__m256i packed, int width, int mask, __m256i* codes) {
+    const __m256i words[4] = {_mm256_shuffle_epi32(packed, 0x00), _mm256_shuffle_epi32(packed, 0x55),
+                              _mm256_shuffle_epi32(packed, 0xaa), _mm256_shuffle_epi32(packed, 0xff)};
+    const __m256i shifts = twice(_mm_setr_epi32(0, width, 2 * width, 3 * width));
+    STRATA_UNROLL
+    for (int k = 0; k < 4; ++k) {
+        codes[k] = _mm256_and_si256(_mm256_srlv_epi32(words[k], shifts), _mm256_set1_epi8(char(mask)));
+    }
+}
+
+// 256 columns: a nibble of scale and one of offset per 16 columns (16), 2-bit codes (64), the units of both (4).
+struct Q2_K : Format<Halves, Coding::Affine, 3, 0, 84, 2> {
+    const uint8_t* unit;
+    __m256 scale, offset;
+    STRATA_INLINE explicit Q2_K(const uint8_t* bytes)
+        : unit(bytes),
+          scale(repeat_half_float(read<uint16_t>(bytes + 80))),
+          offset(repeat_half_float(read<uint16_t>(bytes + 82))) {}
+    STRATA_INLINE Strip strip(int index) const {
+        const __m128i both = _mm_cvtsi64_si128(read<int64_t>(unit + 8 * index)), nibble = _mm_set1_epi8(15);
+        Strip strip{{},
+                    _mm256_mul_ps(scale, halves_scales(_mm_and_si128(both, nibble))),
+                    _mm256_mul_ps(offset, halves_scales(_mm_and_si128(_mm_srli_epi16(both, 4), nibble)))};
+        split_fields(load32(unit + 16 + 32 * index), 2, 3, strip.codes);
+        return strip;
+    }
+};
+
+// 256 columns: third bits with bit n for group n (32), 2-bit codes (64), the low nibbles (8) and top two bits (4) of a
+// scale per 16 columns, scale (2).
+struct Q3_K : Format<Halves, Coding::Centered, 7, 4, 110, 2> {
+    const uint8_t* unit;
+    __m256 scale;
+    STRATA_INLINE explicit Q3_K(const uint8_t* bytes)
+        : unit(bytes), scale(repeat_half_float(read<uint16_t>(bytes + 108))) {}
+    STRATA_INLINE Strip strip(int index) const {
+        const uint64_t low = read<uint64_t>(unit + 96) >> 4 * index & 0x0f0f0f0f0f0f0f0f;
+        const uint64_t top = read<uint32_t>(unit + 104) >> 4 * index;
+        const uint64_t whole = low | (top & 0x03030303) << 4 | (top & 0x0c0c0c0c) << 34;
+        const __m128i scales = _mm_sub_epi8(_mm_cvtsi64_si128(int64_t(whole)), _mm_set1_epi8(32));
+        Strip strip{{}, _mm256_mul_ps(scale, halves_scales(scales)), {}};
+        __m256i third[4];
+        split_fields(index ? _mm256_srli_epi16(load32(unit), 2) : _mm256_slli_epi16(load32(unit), 2), 1, 4, third);
+        split_fields(load32(unit + 32 + 32 * index), 2, 3, strip.codes);
+        STRATA_UNROLL
+        for (int k = 0; k < 4; ++k) strip.codes[k] = _mm256_or_si256(strip.codes[k], third[k]);
+        return strip;
+    }
+};
 
 // 256 columns: low nibbles (128), top two bits (64), a signed scale per 16 columns (16), scale (2).
 struct Q6_K : Format<Halves, Coding::Centered, 63, 32, 210, 2> {

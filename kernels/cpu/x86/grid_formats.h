@@ -38,13 +38,6 @@ STRATA_INLINE __m256i join(__m256i first, __m256i second, __m256i third, __m256i
     return _mm256_blend_epi32(_mm256_blend_epi32(first, second, 0x0c), _mm256_blend_epi32(third, fourth, 0xc0), 0xf0);
 }
 
-// Byte n of `per_run` for each column of run n, in a vector made of four runs.
-STRATA_INLINE __m256i spread(__m256i per_run, int first, int second, int third, int fourth) {
-    constexpr int64_t kEachByte = 0x0101010101010101;
-    return _mm256_shuffle_epi8(
-        per_run, _mm256_setr_epi64x(first * kEachByte, second * kEachByte, third * kEachByte, fourth * kEachByte));
-}
-
 // zero + magnitude, or zero - magnitude where the column's bit is set in the byte of signs that it holds.
 STRATA_INLINE __m256i apply_signs(__m256i magnitudes, __m256i signs, int zero) {
     const __m256i own_bit = _mm256_and_si256(signs, _mm256_set1_epi64x(int64_t(0x8040201008040201)));
@@ -195,6 +188,30 @@ struct IQ3_S : GridFormat<Quads, 30, 15, 110>, Scaled<1> {
     }
 };
 
+constexpr auto add_bytes = [](__m256i left, __m256i right) { return _mm256_add_epi8(left, right); };
+
+// Scale (2), index bytes (32), and a word per group (16): three more bits for each of its four indices, a 3-bit scale
+// and the sign of a 1/8 shift.
+struct IQ1_S : GridFormat<Quads, 18, 9, 50>, Scaled<8> {
+    Indices indices[2];
+    STRATA_INLINE Indices half(int index) const {
+        const __m256i words = _mm256_shuffle_epi8(
+            repeat8(unit + 34 + 8 * index),
+            _mm256_setr_epi64x(0x0100010001000100, 0x0302030203020302, 0x0504050405040504, 0x0706070607060706));
+        const __m256i at_top = _mm256_mullo_epi16(words, _mm256_set1_epi64x(0x0010008004002000));
+        const __m256i high = _mm256_slli_epi16(_mm256_srli_epi16(at_top, 13), 8);
+        return Indices(_mm256_or_si256(_mm256_cvtepu8_epi16(load16(unit + 2 + 16 * index)), high));
+    }
+    STRATA_INLINE explicit IQ1_S(const uint8_t* bytes) : Scaled(bytes), indices{half(0), half(1)} {}
+    STRATA_INLINE Strip strip(int index) const {
+        const __m128i four = _mm_cvtsi64_si128(read<int64_t>(unit + 34 + 8 * index));
+        const __m128i words = _mm_unpacklo_epi16(four, four);
+        const __m128i raised = _mm_andnot_si128(_mm_srai_epi16(words, 15), _mm_set1_epi8(2));
+        return grid_strip<Quads>([&](int n) { return repeat8(codebooks.iq1[indices[index][n]]); }, raised, add_bytes,
+                                 odd_scales(_mm256_cvtepu16_epi32(words), _mm256_set1_epi32(12), 3, factor));
+    }
+};
+
 // Index bytes (32), a nibble per run with three more index bits and the sign of a 1/8 shift (16), and four words
 // (8) that each hold four 3-bit scales under a nibble of the block's scale.
 struct IQ1_M : GridFormat<Halves, 18, 9, 56> {
@@ -214,8 +231,7 @@ struct IQ1_M : GridFormat<Halves, 18, 9, 56> {
         const __m128i flags = _mm_unpacklo_epi8(_mm_srli_epi16(packed, 2), _mm_srli_epi16(packed, 6));
         const __m128i raised = _mm_andnot_si128(flags, _mm_set1_epi8(2));
         const __m256i shifts = _mm256_setr_epi32(0, 6, 16, 22, 3, 9, 19, 25);
-        return grid_strip<Halves>([&](int n) { return repeat8(codebooks.iq1[indices[index][n]]); }, raised,
-                                  [](__m256i values, __m256i bytes) { return _mm256_add_epi8(values, bytes); },
+        return grid_strip<Halves>([&](int n) { return repeat8(codebooks.iq1[indices[index][n]]); }, raised, add_bytes,
                                   odd_scales(repeat4(unit + 48 + 4 * index), shifts, 3, factor));
     }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/x86/attention.h"
+#include "cpu/x86/delta_step.h"
 #include "cpu/x86/floats.h"
 #include "cpu/x86/formats.h"
 #include "cpu/x86/grid_formats.h"
@@ -29,6 +30,12 @@ template <class Type>
 void install(Kernel* table, ggml::Type type) {
     const ggml::FromFloat prepare = quantize<typename Type::Layout, Type::kCoding, Type::kZero>;
     table[size_t(type)] = {type, true, kStripColumns, sizeof(InputStrip), kStripColumns, prepare, multiply<Type>};
+}
+
+template <class Type>
+void install_floats(Kernel* table, ggml::Type type) {
+    table[size_t(type)] = {type, true,        kStripColumns,        kStripColumns * sizeof(float),
+                           1,    copy_floats, multiply_floats<Type>};
 }
 
 // Applies `update(left, right)` to `count` floats, eight at a time, and stores the results in `left`.
@@ -60,18 +67,25 @@ void add_scaled(float* totals, const float* values, int count, float weight) {
                [=](__m256 total, __m256 value) { return _mm256_fmadd_ps(value, _mm256_set1_ps(weight), total); });
 }
 
+void sigmoid(float* values, int count) {
+    update_all(values, values, count, [](__m256 value, __m256) { return logistic(value); });
+}
+
 }  // namespace
 
-const VectorOps kVectorOps{gate, add_scaled, attend};
+const VectorOps kVectorOps{gate, add_scaled, attend, sigmoid, delta_step};
 
 void install_kernels(Kernel* table) {
     read_codebooks(codebooks);
-    Kernel& floats = table[size_t(ggml::Type::F32)];
-    floats.native = true;
-    floats.multiply = multiply_floats;
+    install_floats<F32>(table, ggml::Type::F32);
+    install_floats<F16>(table, ggml::Type::F16);
+    install_floats<BF16>(table, ggml::Type::BF16);
     install<Q2_0>(table, ggml::Type::Q2_0);
     install<Q4_0>(table, ggml::Type::Q4_0);
+    install<Q5_0>(table, ggml::Type::Q5_0);
     install<Q8_0>(table, ggml::Type::Q8_0);
+    install<Q2_K>(table, ggml::Type::Q2_K);
+    install<Q3_K>(table, ggml::Type::Q3_K);
     install<Q4_K>(table, ggml::Type::Q4_K);
     install<Q5_K>(table, ggml::Type::Q5_K);
     install<Q6_K>(table, ggml::Type::Q6_K);
@@ -84,6 +98,7 @@ void install_kernels(Kernel* table) {
     install<IQ2_XS>(table, ggml::Type::IQ2_XS);
     install<IQ2_XXS>(table, ggml::Type::IQ2_XXS);
     install<IQ1_M>(table, ggml::Type::IQ1_M);
+    install<IQ1_S>(table, ggml::Type::IQ1_S);
 }
 
 }  // namespace strata::cpu::STRATA_ISA

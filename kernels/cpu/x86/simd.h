@@ -112,4 +112,9 @@ STRATA_INLINE __m256 exponential(__m256 x) {
     return _mm256_mul_ps(series, _mm256_castsi256_ps(power));
 }
 
+STRATA_INLINE __m256 logistic(__m256 x) {
+    const __m256 one = _mm256_set1_ps(1);
+    return _mm256_div_ps(one, _mm256_add_ps(one, exponential(_mm256_sub_ps(_mm256_setzero_ps(), x))));
+}
+
 }  // namespace strata::cpu::STRATA_ISA

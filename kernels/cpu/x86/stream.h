@@ -70,12 +70,12 @@ STRATA_INLINE void add_unit(__m256* totals, const Type& unit, const uint8_t* con
 }
 
 // Memory delivers more to a core that reads in two places at once. So the rows are cut into bands, and
-// one row of each band is read at a time. `Bands` must divide the rows.
+// one row of each band is read at a time. With an odd number of rows, two bands both have the middle one.
 template <class Type, int Tokens, int Bands>
 void stream_rows(const Product& product) {
     const size_t row_bytes = product.row_bytes, whole = row_bytes / Type::kBytes * Type::kBytes;
-    const int band_rows = product.rows / Bands;
-    const size_t band_bytes = band_rows * row_bytes;
+    const int band_rows = (product.rows + Bands - 1) / Bands, band_start = product.rows / Bands;
+    const size_t band_bytes = band_start * row_bytes;
     const uint8_t* inputs[Tokens];
     for (int token = 0; token < Tokens; ++token) inputs[token] = product.inputs[token];
 
@@ -101,7 +101,7 @@ void stream_rows(const Product& product) {
             }
             STRATA_UNROLL
             for (int token = 0; token < Tokens; ++token) {
-                product.outputs[token * product.output_stride + band * band_rows + row] = sum(totals[band][token]);
+                product.outputs[token * product.output_stride + band * band_start + row] = sum(totals[band][token]);
             }
         }
     }
@@ -141,7 +141,7 @@ void multiply_streaming(const Product& product) {
     if constexpr (Type::kLooksUpGrid) {
         stream_grid_rows<Type, Tokens>(product);
     } else {
-        (product.rows % kBands ? stream_rows<Type, Tokens, 1> : stream_rows<Type, Tokens, kBands>)(product);
+        stream_rows<Type, Tokens, kBands>(product);
     }
 }
 

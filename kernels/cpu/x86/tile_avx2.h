@@ -8,9 +8,17 @@
 namespace strata::cpu::STRATA_ISA {
 
 constexpr int kTileTokens = 4;
+constexpr int kFloatTileTokens = 6;
 
 struct PanelTotals {
     __m256 sides[2];
+    static STRATA_INLINE PanelTotals load(const float* rows) {
+        return {_mm256_loadu_ps(rows), _mm256_loadu_ps(rows + 8)};
+    }
+    STRATA_INLINE void add(const PanelTotals& weights, float input) {
+        sides[0] = _mm256_fmadd_ps(weights.sides[0], _mm256_set1_ps(input), sides[0]);
+        sides[1] = _mm256_fmadd_ps(weights.sides[1], _mm256_set1_ps(input), sides[1]);
+    }
     STRATA_INLINE void store(float* rows) const {
         _mm256_storeu_ps(rows, sides[0]);
         _mm256_storeu_ps(rows + 8, sides[1]);

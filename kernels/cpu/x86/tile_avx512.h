@@ -8,9 +8,14 @@
 namespace strata::cpu::STRATA_ISA {
 
 constexpr int kTileTokens = 8;
+constexpr int kFloatTileTokens = 8;
 
 struct PanelTotals {
     __m512 all;
+    static STRATA_INLINE PanelTotals load(const float* rows) { return {_mm512_loadu_ps(rows)}; }
+    STRATA_INLINE void add(const PanelTotals& weights, float input) {
+        all = _mm512_fmadd_ps(weights.all, _mm512_set1_ps(input), all);
+    }
     STRATA_INLINE void store(float* rows) const { _mm512_storeu_ps(rows, all); }
 };
 
