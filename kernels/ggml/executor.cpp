@@ -2,59 +2,98 @@
 
 #include <cstring>
 #include <new>
+#include <utility>
 
-#include "ggml/fusion.h"
-#include "ggml/host.h"
+#include "ggml/borrowed.h"
+#include "ggml/delta_fusion.h"
+#include "ggml/row_jobs.h"
+#include "ggml/shapes.h"
 
 namespace strata::ggml {
+namespace {
 
-Tensor* Executor::custom_node(cpu::Job& job) {
-    const auto run = [](Tensor*, int thread, int, void* job) { static_cast<cpu::Job*>(job)->run(thread); };
-    const CustomOp operation{run, kAllThreads, &job};
-    Tensor& node = custom_nodes_.emplace_back();
-    node.op = Op::Custom;
-    node.flags = kFlagCompute;
-    std::fill_n(node.ne, 4, 1);
-    std::memcpy(node.op_params, &operation, sizeof operation);
-    return &node;
+Fusion own_job(const Graph& graph, int index, int threads) {
+    if (Fusion fusion = fuse(graph, index, threads); fusion.job) return fusion;
+    return graph.nodes[index]->op == Op::GatedDeltaNet ? fuse_delta_net(graph, index) : fuse_rows(graph, index);
+}
+
+}  // namespace
+
+bool can_be_job(const Tensor* node) { return is_borrowable(node) || is_native_delta_net(node); }
+
+Executor::Executor(Backend* cpu) : cpu_(cpu), serial_cpu_(cpu->device->init_backend(cpu->device, nullptr)) {
+    host().cpu_set_threads(serial_cpu_, 1);
+}
+
+Executor::~Executor() {
+    cpu_->free(cpu_);
+    serial_cpu_->free(serial_cpu_);
+}
+
+void Executor::add(std::unique_ptr<cpu::Job> job) {
+    if (customs_.empty() || nodes_.back() != &customs_.back().node) {
+        auto& [node, jobs] = customs_.emplace_back();
+        const auto run = [](Tensor*, int thread, int, void* jobs) { static_cast<cpu::Sequence*>(jobs)->run(thread); };
+        const CustomOp operation{run, kAllThreads, &jobs};
+        node.op = Op::Custom;
+        node.flags = kFlagCompute;
+        std::fill_n(node.ne, 4, 1);
+        std::memcpy(node.op_params, &operation, sizeof operation);
+        nodes_.push_back(&node);
+    }
+    customs_.back().jobs.add(std::move(job));
 }
 
 void Executor::rewrite(const Graph& graph) {
     nodes_.clear();
-    custom_nodes_.clear();
-    jobs_.clear();
-    size_t lines = 0;
+    customs_.clear();
+    SerialJob* serial = nullptr;  // the last job, if it is one
     for (int index = 0; index < graph.n_nodes; ++index) {
-        Fusion fusion = fuse(graph, index, threads_);
-        if (!fusion.job) {
-            nodes_.push_back(graph.nodes[index]);
-            continue;
+        Tensor* node = graph.nodes[index];
+        if (is_view(node) || !(node->flags & kFlagCompute) || !elements_of(node)) continue;
+        SerialJob* const before = std::exchange(serial, nullptr);
+        if (is_needless_gather(graph, index)) continue;
+        if (Fusion fusion = own_job(graph, index, threads_); fusion.job) {
+            add(std::move(fusion.job));
+            index = fusion.last;
+        } else if (threads_ == 1 || (is_borrowable(node) && is_small(node))) {
+            if (!(serial = before)) {
+                auto job = std::make_unique<SerialJob>(serial_cpu_, graph, index, serial_status_);
+                serial = job.get();
+                add(std::move(job));
+            }
+            serial->extend_to(graph.nodes + index);
+        } else if (auto job = share_out(graph, index, threads_)) {
+            add(std::move(job));
+        } else {
+            nodes_.push_back(node);
         }
-        nodes_.push_back(custom_node(*fusion.job));
-        lines = std::max(lines, fusion.job->workspace_bytes(threads_) / sizeof(Line));
-        jobs_.push_back(std::move(fusion.job));
-        index = fusion.last;
     }
+}
+
+void Executor::attach_workspace() {
+    size_t lines = 0;
+    for (const Custom& custom : customs_) lines = std::max(lines, custom.jobs.workspace_bytes(threads_) / sizeof(Line));
     if (lines > workspace_lines_) {
         workspace_.reset(new Line[lines]);
         workspace_lines_ = lines;
     }
-    for (const auto& job : jobs_) job->attach(reinterpret_cast<uint8_t*>(workspace_.get()));
+    for (Custom& custom : customs_) custom.jobs.attach(reinterpret_cast<uint8_t*>(workspace_.get()));
 }
 
 Status Executor::compute(const Graph& graph, ThreadPool* pool) {
     try {
         rewrite(graph);
+        attach_workspace();
     } catch (const std::bad_alloc&) {
         return Status::AllocationFailed;
     }
-    Graph rewritten = graph;
-    rewritten.nodes = nodes_.data();
-    rewritten.n_nodes = int(nodes_.size());
-    rewritten.uid = 0;
+    Graph rewritten = with_nodes(graph, nodes_.data(), int(nodes_.size()));
     host().cpu_set_threads(cpu_, threads_);
     host().cpu_set_thread_pool(cpu_, pool);
-    return cpu_->graph_compute(cpu_, &rewritten);
+    serial_status_ = Status::Success;
+    const Status status = cpu_->graph_compute(cpu_, &rewritten);
+    return status == Status::Success ? serial_status_ : status;
 }
 
 }  // namespace strata::ggml

@@ -1,24 +1,28 @@
 // Runs the part of a graph that the scheduler gives to Strata.
 //
-// Each run of nodes that Strata has a job for is replaced by one custom node, and the result goes to a ggml CPU
-// backend. So the jobs run on ggml's threads, with no second pool spinning against it, and any node that turns out
-// not to match is still computed.
+// The nodes become jobs, and a run of jobs becomes one custom node of a graph for a ggml CPU backend. So the jobs run
+// on ggml's threads, with no second pool spinning against it, but with none of its barriers between them. A node that
+// can't be a job stays in that graph as it is.
 #pragma once
 
 #include <deque>
 #include <memory>
 #include <vector>
 
-#include "cpu/job.h"
+#include "cpu/sequence.h"
 #include "ggml/abi.h"
 
 namespace strata::ggml {
 
+// Whether a node that is not a product or attention runs with no barrier, and so is best left with its neighbours.
+bool can_be_job(const Tensor* node);
+
 class Executor {
 public:
-    explicit Executor(Backend* cpu) : cpu_(cpu) {}
+    // Takes over `cpu`, a ggml CPU backend.
+    explicit Executor(Backend* cpu);
     Executor(const Executor&) = delete;
-    ~Executor() { cpu_->free(cpu_); }
+    ~Executor();
 
     void set_threads(int threads) { threads_ = threads; }
     Status compute(const Graph& graph, ThreadPool* pool);
@@ -28,14 +32,20 @@ private:
         uint8_t bytes[cpu::kCacheLine];
     };
 
-    void rewrite(const Graph& graph);
-    Tensor* custom_node(cpu::Job& job);
+    struct Custom {
+        Tensor node{};
+        cpu::Sequence jobs;
+    };
 
-    Backend* cpu_;
+    void rewrite(const Graph& graph);
+    void add(std::unique_ptr<cpu::Job> job);
+    void attach_workspace();
+
+    Backend *cpu_, *serial_cpu_;
     int threads_ = 1;
+    Status serial_status_ = Status::Success;
     std::vector<Tensor*> nodes_;
-    std::deque<Tensor> custom_nodes_;
-    std::vector<std::unique_ptr<cpu::Job>> jobs_;
+    std::deque<Custom> customs_;
     std::unique_ptr<Line[]> workspace_;
     size_t workspace_lines_ = 0;
 };
