@@ -2,6 +2,9 @@
 
 import os
 import platform
+import subprocess
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +12,9 @@ from pathlib import Path
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+_SPEED_FILES = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
+_PERFORMANCE_CORES = ("/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu")
 
 
 @dataclass(frozen=True)
@@ -64,16 +70,44 @@ def available_ram(cgroups: Path = _CGROUPS) -> int:
     return max(0, min([psutil.virtual_memory().available, *(limit for limit in limits if limit is not None)]))
 
 
-def usable_cores(cgroups: Path = _CGROUPS) -> int:
-    """Physical cores: ggml's threads wait for each other by spinning, so one too many slows them all."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+def allowed_cpus() -> set[int]:
+    """The logical CPUs in this process's affinity mask."""
+    process = psutil.Process()
+    return set(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1))
+
+
+def _quotas(cgroups: Path) -> Iterator[int]:
+    """In whole cores: a container that overruns its quota has every thread stopped."""
     for folder in _cgroup_folders(cgroups):
         with suppress(OSError, ValueError):
             quota, period = (folder / "cpu.max").read_text().split()
-            limits.append(int(quota) // int(period))
-    return max(1, min(limits))
+            yield int(quota) // int(period)
+    with suppress(OSError, ValueError):
+        quota, period = ((cgroups / "cpu" / f"cpu.cfs_{name}_us").read_text() for name in ("quota", "period"))
+        if int(quota) > 0:
+            yield int(quota) // int(period)
+
+
+def _fast_cores(cpus: set[int], topology: Path) -> int:
+    """Physical cores among `cpus`, but for those with under half the speed of the fastest."""
+    if sys.platform == "darwin":
+        with suppress(OSError, ValueError):
+            return int(subprocess.run(_PERFORMANCE_CORES, capture_output=True, check=False).stdout)
+    speeds = {}
+    with suppress(OSError, ValueError):
+        for folder in (topology / f"cpu{cpu}" for cpu in cpus):
+            rating = next((path for name in _SPEED_FILES if (path := folder / name).exists()), None)
+            speeds[(folder / "topology/thread_siblings_list").read_text()] = int(rating.read_text()) if rating else 1
+        return sum(2 * speed >= max(speeds.values()) for speed in speeds.values())
+    return min(len(cpus), psutil.cpu_count(logical=False) or len(cpus))
+
+
+def usable_cores(cgroups: Path = _CGROUPS, topology: Path = _TOPOLOGY) -> int:
+    """How many threads to compute with. A second thread on a core would share its arithmetic units and its cache.
+
+    Tasks go to whichever thread is free, so an efficiency core helps unless it is so slow that the rest wait for it.
+    """
+    return max(1, min([_fast_cores(allowed_cpus(), topology), *_quotas(cgroups)]))
 
 
 def processor_name() -> str:
