@@ -11,7 +11,6 @@ from importlib import metadata
 import strata_cli
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
-from strata_cli.bench.calibration import calibrated
 from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subject
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
@@ -88,13 +87,15 @@ def _peak_memory(model: ChatModel) -> int | None:
 
 def run_benchmark(spec: ModelSpec, against: str | None, rounds: int, only: str | None, reporter: Reporter) -> Json:
     context = spec.options.max_context or min(_CONTEXT, spec.shape.trained_context)
-    spec = calibrated(replace(spec, options=replace(spec.options, max_context=context)), reporter)
-    stock = replace(spec, options=replace(spec.options, backend="ggml", spec=0, expert_engine="llama"))
+    # With no cache on disk, which would hold the prompts of an earlier run.
+    spec = replace(spec, options=replace(spec.options, max_context=context, disk_cache_gib=0))
     timer = _Timer(_chosen(spec, only), rounds)
     with ExitStack() as cleanup:
         remote = cleanup.enter_context(closing(RemoteSubject(against))) if against else None
         model = cleanup.enter_context(ChatModel(spec, reporter))
         info, plan = model.engine.info, model.engine.info.plan
+        plain = replace(spec.options, backend="ggml", spec=0, expert_engine="llama", threads=plan.threads)
+        stock = replace(spec, options=plain)
         # Two copies would compete for VRAM, or for RAM where that is short; then they take turns at being loaded.
         room = not (plan.gpu_layers or plan.size(Part.EXPERTS, DISK)) and 2 * plan.total(RAM) < available_ram()
         together = bool(remote) or room

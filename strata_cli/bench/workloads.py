@@ -1,6 +1,8 @@
 """What is timed, always by the caller's clock. A seed gives both sides the same request, and each round a new one."""
 
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +15,11 @@ _SUBJECTS = ("lighthouses", "coffee", "volcanoes", "maps", "clocks", "wolves", "
 _CHUNK = 512
 _DEPTHS = (0, 1024, 3072)
 _STREAMS = 4
+# Keeps a core busy until its input closes, so that it can't outlive the benchmark.
+_BUSY_PROGRAM = """import os, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()
+print(flush=True)
+while True: pass"""
 _CODE = """class Inventory:
     def __init__(self):
         self.stock = {}
@@ -92,6 +99,15 @@ def _code_edit(subject: Subject, seed: int) -> float:
     return outcome.output_tokens / seconds
 
 
+def _beside_a_busy_program(run: Callable[[Subject, int], float], subject: Subject, seed: int) -> float:
+    command = [sys.executable, "-I", "-c", _BUSY_PROGRAM]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as program:
+        assert program.stdout
+        program.stdout.readline()
+        return run(subject, seed)
+
+
 def workloads(vocabulary: int) -> list[Workload]:
     return [
         Workload("decode", "tok/s", decode),
@@ -105,4 +121,8 @@ def workloads(vocabulary: int) -> list[Workload]:
         Workload("first token, cached", "ms", partial(_first_token, vocabulary, True)),
         Workload(f"parallel, {_STREAMS} streams", "tok/s", _parallel),
         Workload("code edit", "tok/s", _code_edit, 1024),
+        Workload("busy core, decode", "tok/s", partial(_beside_a_busy_program, partial(decode, tokens=64))),
+        Workload(
+            "busy core, prefill", "tok/s", partial(_beside_a_busy_program, partial(_prefill, vocabulary, 0)), _CHUNK + 8
+        ),
     ]
