@@ -152,7 +152,8 @@ def holds_head(headers: Sequence[Header]) -> bool:
 def _nextn_layers(header: Header, declared: Sequence[Layer]) -> int:
     """Layers without weights are hidden from llama.cpp, unless a per-layer setting's length would give that away."""
     count = header.number("{}.block_count")
-    per_layer = any(isinstance(value, tuple) and len(value) == count for value in header.metadata.values())
+    checked = (value for key, value in header.metadata.items() if not key.endswith(".sliding_window_pattern"))
+    per_layer = any(isinstance(value, tuple) and len(value) == count for value in checked)
     return len(declared) if per_layer or any(layer.dense_bytes for layer in declared) else 0
 
 

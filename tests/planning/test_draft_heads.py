@@ -7,7 +7,7 @@ from strata_cli.engine.speculative.policy import DraftPolicy
 from strata_cli.planning.plan import Part
 from tests.support.engines import spec_of
 from tests.support.rig import Rig
-from tests.support.tiny import CHAIN
+from tests.support.tiny import CHAIN, LAYERS
 from tests.support.variants import BAILING, CACHES, write_gemma_head, write_tapping_head, write_variant
 
 
@@ -47,7 +47,8 @@ def test_gemmas_head_on_another_architecture_is_skipped(tmp_path):
 
 @pytest.mark.parametrize("family", [CACHES["latent"], BAILING], ids=lambda family: family.architecture)
 def test_a_file_that_declares_a_head_and_lacks_it_loads(tmp_path, family):
-    path = write_variant(tmp_path / "model.gguf", family, chain=True, declared=1)
+    pattern = {"attention.sliding_window_pattern": [False] * (LAYERS + 1)}
+    path = write_variant(tmp_path / "model.gguf", family, chain=True, declared=1, **pattern)
     assert "doesn't hold it" in writes_the_chain_without_a_head(path)
 
 
