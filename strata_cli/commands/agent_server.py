@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
@@ -13,6 +12,7 @@ from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.planning.spec import ModelSpec
 from strata_cli.server.agents import WANTED_CONTEXT, Agent
 from strata_cli.server.background import start_in_background
+from strata_cli.server.client import load_model
 from strata_cli.server.registry import RunningServer, running_servers
 from strata_cli.server.run import claim_port
 
@@ -24,22 +24,24 @@ def server_for_agent(
     running = _reusable(model, options)
     if running and replace(engine, max_context=None) != replace(resolve(EngineOptions, {}), max_context=None):
         reporter.notice(f"The server at {running.url} keeps its own flags. To use yours, run `strata stop` first.")
-    suffices = running and running.context >= max(agent.least_context, engine.max_context or 0)
+    suffices = running and not running.starting and running.context >= max(agent.least_context, engine.max_context or 0)
     if running and suffices and model is None:
         return running, ""
     spec = find_model(model or (running.model if running else None), engine, reporter)
     if running and suffices and spec.name == running.model:
         return running, ""
-    if not running:
-        warn_if_exposed(options, reporter)
-    load = partial(_reload, running, spec) if running else partial(_start, spec, engine, _with_free_port(options))
-    with reporter.task(f"Loading {spec.name}"):
-        return _with_most_context(spec, load)
+    if running:
+        return _with_most_context(spec, lambda context: load_model(running, spec.name, context, reporter))
+    warn_if_exposed(options, reporter)
+    options = _with_free_port(options)
+    return _with_most_context(
+        spec, lambda context: start_in_background(spec.folder, replace(engine, max_context=context), options, reporter)
+    )
 
 
 def _reusable(model: str | None, options: ServerOptions) -> RunningServer | None:
     """The server on the port that was asked for; or if none was, any, and above all one that has the model."""
-    servers = [server for server in running_servers() if options.port in (ServerOptions.port, server.port)]
+    servers = [server for server in running_servers(starting=True) if options.port in (ServerOptions.port, server.port)]
     return min(servers, key=lambda server: (server.model != model, server.port != options.port), default=None)
 
 
@@ -52,16 +54,6 @@ def _with_free_port(options: ServerOptions) -> ServerOptions:
         if options.port != ServerOptions.port:
             raise
         return replace(options, port=0)
-
-
-def _start(spec: ModelSpec, engine: EngineOptions, options: ServerOptions, context: int | None) -> RunningServer:
-    return start_in_background(spec.folder, replace(engine, max_context=context), options)
-
-
-def _reload(server: RunningServer, spec: ModelSpec, context: int | None) -> RunningServer:
-    from strata_cli.server.client import load_model
-
-    return load_model(server, spec.name, context)
 
 
 def _with_most_context(spec: ModelSpec, load: Callable[[int | None], RunningServer]) -> tuple[RunningServer, str]:
