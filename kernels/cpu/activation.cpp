@@ -51,8 +51,7 @@ void Activation::Step::update(float* lefts, const float* rights, int count, cons
         case Kind::Gated:
             return vectors.gate(lefts, rights, count, {first, second, parameters[2]});
         case Kind::Sigmoid:
-            for (int index = 0; index < count; ++index) lefts[index] = 1 / (1 + std::exp(-lefts[index]));
-            return;
+            return vectors.sigmoid(lefts, count);
         case Kind::Product:
             for (int index = 0; index < count; ++index) lefts[index] *= rights[index];
             return;

@@ -4,6 +4,7 @@
 
 #include "ggml/attention.h"
 #include "ggml/block.h"
+#include "ggml/executor.h"
 #include "ggml/fusion.h"
 #include "ggml/host.h"
 #include "ggml/state.h"
@@ -66,7 +67,7 @@ bool claims_operation(const Tensor* node) {
     if (any_gpu([](Device*) { return true; })) return continues_expert_block(node);
     if (node->op == Op::FlashAttention) return state().takes_attention && is_native_attention(node);
     Device* cpu = host().device_by_type(DeviceType::Cpu);
-    return is_glue(node) && cpu->supports_op(cpu, node);
+    return (is_glue(node) || (state().takes_attention && can_be_job(node))) && cpu->supports_op(cpu, node);
 }
 
 }  // namespace strata::ggml

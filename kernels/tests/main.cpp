@@ -12,6 +12,7 @@ int main(int count, char** arguments) {
     if (std::string(arguments[2]) == "tiers") {
         tests::test_tiers();
         tests::test_claims();
+        tests::test_sequence();
     } else {
         for (int level = 0; level <= int(cpu::best_instructions()); ++level) {
             const auto instructions = cpu::Instructions(level);
@@ -19,6 +20,7 @@ int main(int count, char** arguments) {
             tests::test_products(instructions);
             tests::test_experts(instructions);
             tests::test_attention(instructions);
+            tests::test_delta_net(instructions);
         }
     }
     std::printf("%d checks hold, %d do not\n", tests::passed, tests::failed);
