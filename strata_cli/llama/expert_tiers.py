@@ -128,7 +128,7 @@ class ExpertTiers:
     def routing(self) -> list[list[int]] | None:
         return (self._routing_totals() - self._first_routing).tolist() if self._kernels and self._shape[1] else None
 
-    def after_step(self, tokens: int = 0) -> ExpertUse:
+    def after_step(self) -> ExpertUse:
         """What was counted since the last call. Raises ExpertReadError if the step's results are wrong."""
         if not (self._kernels and self._expert_layers):
             return UNCOUNTED

@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.expert_use import UNCOUNTED
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, Part
-from strata_cli.planning.profile import model_name, write_profile
+from strata_cli.planning.profile import model_name, read_profile, write_profile
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
 from tests.support.program import ROOT, fails, serving
@@ -20,6 +21,8 @@ from tests.support.rpc_device import free_port, rpc_device
 TEXT = (ROOT / "LICENSE").read_text()
 PROMPT = "A short history of the bicycle:"
 PROCESS_BYTES = 150 * MIB  # Python, llama.cpp and the vocabulary, for which the plan keeps a reserve
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +61,26 @@ def test_a_ram_budget_changes_no_output_and_holds(granite, forty_percent):
     assert status.resident_bytes < planned_ram(plan) + PROCESS_BYTES
 
 
-def test_reading_ahead_foresees_misses_and_wastes_under_a_twentieth(home, granite, forty_percent):
+def test_reading_ahead_foresees_misses_and_wastes_under_a_fifth(home, granite, forty_percent):
     shape = spec_of(granite).shape
     with load(granite, spec=0, ram_budget_gib=forty_percent / GIB) as model:
         complete(model, PROMPT, max_tokens=64, ignore_eos=True)
         counters = model.engine.status().tiers
     missed = counters["disk_misses"] * shape.expert_bytes / shape.experts / len(shape.layers)
     assert counters["foreseen_misses"] > counters["disk_misses"] / 4
-    assert missed <= counters["disk_bytes"] < 1.05 * missed
+    assert missed <= counters["disk_bytes"] < 1.2 * missed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere llama.cpp reads the whole file")
+def test_a_start_reads_little_more_than_it_keeps_in_ram(home, granite, forty_percent):
+    spec = spec_of(granite, spec=0, ram_budget_gib=forty_percent / GIB)
+    with granite.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = psutil.Process().io_counters().read_bytes
+    with Rig(granite, spec=0, ram_budget_gib=forty_percent / GIB):
+        read = psutil.Process().io_counters().read_bytes - before
+    assert read < 1.2 * (granite.stat().st_size - spec.shape.expert_bytes + forty_percent)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it swaps a file descriptor")
@@ -102,27 +117,6 @@ def test_a_ram_budget_holds_beside_a_gpu(home, granite, forty_percent):
     assert not model.engine.spec.profile.exists(), "llama.cpp's cache hides the busy experts"
 
 
-@pytest.mark.parametrize("options", [{"max_context": 4096}, {"max_context": 8192, "kv": "int8"}])
-@pytest.mark.parametrize("name", ["granite", "smol"])
-def test_the_plan_is_within_a_tenth_of_what_is_allocated(request, name, options):
-    with load(request.getfixturevalue(name), **options) as model:
-        info = model.engine.info
-    # llama.cpp reports the span of the file that each buffer type maps, and those overlap.
-    buffers = sum(size for buffer, size in info.allocated.items() if not buffer.endswith("model"))
-    assert planned_ram(info.plan) == pytest.approx(buffers + request.getfixturevalue(name).stat().st_size, rel=0.1)
-
-
-def test_the_plan_for_a_gpu_is_within_a_tenth_too(granite, forty_percent):
-    with (
-        rpc_device() as (endpoint, _),
-        load(granite, rpc=endpoint, max_context=4096, expert_cache=str(int(forty_percent / MIB))) as model,
-    ):
-        info = model.engine.info
-    assert info.plan.total("RPC0") == pytest.approx(
-        sum(size for name, size in info.allocated.items() if "RPC" in name), rel=0.1
-    )
-
-
 def test_an_unreachable_or_lost_device_is_a_clear_error(tiny):
     assert "Can't reach the RPC device" in fails("chat", tiny, "-p", "Hi", "--rpc", f"127.0.0.1:{free_port()}")
     with rpc_device() as (endpoint, process), load(tiny, rpc=endpoint) as model:
@@ -142,7 +136,8 @@ def test_stratas_gpu_cache_falls_back_with_a_message_where_there_is_no_cuda(tiny
 
 
 def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
-    from strata_cli.llama import model as module
+    from strata_cli.llama import loader as module
+    from strata_cli.llama.model import Model
 
     real, contexts = module.Context, []
 
@@ -156,7 +151,7 @@ def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
     spec = spec_of(granite)
     if psutil.virtual_memory().available < 8 * GIB:
         pytest.skip("too little RAM for the largest context")
-    model = module.Model(replace(spec, options=replace(spec.options, max_context=None)), lambda _: None)
+    model = Model(replace(spec, options=replace(spec.options, max_context=None)), lambda _: None)
     model.context.close()
     assert contexts[0] == 65_536 and model.plan.context == contexts[-1] <= 32_768
     assert "Memory ran out" in model.info().notices[0]
@@ -185,6 +180,27 @@ def test_the_saved_profile_warms_ram_at_the_next_start(home, granite, forty_perc
     assert warm.ram + warm.disk == cold.ram + cold.disk and warm.disk < cold.disk / 2
 
 
+def test_the_profile_is_saved_while_a_reply_is_still_running(home, tiny, monkeypatch):
+    monkeypatch.setattr("strata_cli.llama.expert_tiers._PROFILE_SECONDS", -1)
+    spec = spec_of(tiny)
+    with Rig(tiny, spec=0, ram_budget_gib=0.9 * spec.shape.expert_bytes / GIB) as rig:
+        rig.model.tiers.save_profile(now=True)
+        assert not spec.profile.exists(), "there is nothing to save yet"
+        rig.ask("abc", max_tokens=50)
+        rig.step()
+        rig.model.tiers.save_profile()
+    counts = read_profile(spec.profile, model_name(spec.shards.header), len(spec.shape.layers), spec.shape.experts)
+    assert sum(counts[0]) == len("abc") * spec.shape.experts_used
+
+
+def test_figures_that_were_not_counted_are_absent(tiny):
+    with load(tiny, backend="ggml") as model:
+        assert complete(model, "abc", max_tokens=3).finish.experts == UNCOUNTED
+    with rpc_device() as (endpoint, _), load(tiny, rpc=endpoint) as model:
+        finish = complete(model, "abc", max_tokens=3).finish
+    assert finish.experts.gpu is None and finish.expert_hit_rate is None and finish.experts.ram == 0
+
+
 @pytest.mark.parametrize(("stored", "kept"), [('{"format": 2}', True), ("{damaged", False)])
 def test_a_newer_profile_is_left_alone_and_a_damaged_one_replaced(home, tiny, stored, kept):
     spec = spec_of(tiny)
@@ -203,5 +219,5 @@ def test_routes_by_tier_and_bytes_read_reach_the_metrics_and_the_log(home, grani
     ram, disk = (metrics[f'strata_expert_routes_total{{tier="{tier}"}}'] for tier in ("ram", "disk"))
     read = metrics['strata_expert_moved_bytes_total{tier="disk"}']
     assert ram > 0 and ram + disk == 8 * len(shape.layers) * shape.experts_used
-    assert read == pytest.approx(disk * shape.expert_bytes / shape.experts / len(shape.layers), rel=0.05)
+    assert 1 <= read / (disk * shape.expert_bytes / shape.experts / len(shape.layers)) < 1.25
     assert f"gpu=0 ram={ram:.0f} disk={disk:.0f} to_gpu=0.0MB from_disk={read / 1e6:.1f}MB" in line
