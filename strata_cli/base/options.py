@@ -81,7 +81,14 @@ class EngineOptions:
     max_context: int | None = option(
         None, "Engine", "N", "Tokens that a request can hold. Default: what fits, up to 65,536.", ge=16, le=2**24
     )
-    threads: int | None = option(None, "Engine", "N", "CPU threads. Default: one per core.", ge=1, le=512)
+    threads: int | None = option(
+        None,
+        "Engine",
+        "N",
+        "CPU threads, fixed. Default: one per physical core, less those that other programs keep busy.",
+        ge=1,
+        le=512,
+    )
     backend: Literal["strata", "ggml"] = option("strata", "Engine", "strata|ggml", "Whose kernels run on the CPU.")
     kv: Literal["f16", "int8", "q4"] = option("f16", "Engine", "f16|int8|q4", "Precision of the KV cache.")
     kv_resident: int | None = option(

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 import strata_cli
+from strata_cli.base.text import encodable
 from strata_cli.chat.conversation import Json
 from strata_cli.engine.types.messages import Status
 from strata_cli.server.errors import ApiError
@@ -79,7 +80,7 @@ class About:
                 },
                 "total_slots": card.info.plan.sequences,
                 "model_alias": card.name,
-                "model_path": str(card.spec.shards.paths[0]),
+                "model_path": encodable(str(card.spec.shards.paths[0])),
                 "modalities": {"vision": card.info.sees_pictures, "video": False, "audio": False},
                 "chat_template": card.template,
                 "bos_token": card.info.bos_text,
@@ -130,7 +131,9 @@ class About:
         brief = "brief" in request.query_params
         status, host, ledger = await self._engine_status(with_routing=not brief), self._host, self._service.ledger
         card = host.cards.get(host.name)
-        tasks = [{"name": t.description, "share": t.share, "text": t.describe()} for t in self._service.tasks()]
+        tasks = [
+            {"name": t.description, "share": t.total and t.share, "text": t.describe()} for t in self._service.tasks()
+        ]
         return JSONResponse(
             {
                 "model": host.name,

@@ -93,7 +93,7 @@ class LoadingWatch(ExitStack):
             status = fetch_status(server, brief=True)
             if status["state"] == "loading" and status["tasks"]:
                 self.show(status["tasks"][0]["name"], status["tasks"][0]["share"])
-            elif not server.starting:
+            elif not server.starting and (status["awaiting_model"] or status["state"] != "running"):
                 self.show("Waiting for the server", None)
 
 

@@ -155,6 +155,8 @@ class Host:
         """Until `stop`, or an exception such as Ctrl+C's. Raises StrataError if the first model won't load."""
         try:
             self._load(self.name, 0, on_loaded)
+            with self._changed:
+                self._safe_until = 0  # nobody asked for it, so it has no turn to keep
             while not self.closing:
                 with self._changed:
                     self._changed.wait_for(lambda: self.closing or self._due_change(), _POLL_SECONDS)
@@ -164,7 +166,7 @@ class Host:
                     self._switch(wanted, on_loaded)
                 elif change:
                     self._unload()
-                    log.info("Unloaded %s after %g s with no request", self.name, self._idle_seconds)
+                    log.info("Idle for %g s: the next request loads %s again", self._idle_seconds, self.name)
                     self._settle()
         finally:
             self.stop()
@@ -220,4 +222,5 @@ class Host:
         with self._changed:
             self._past_restarts, model, self.model = self.restarts, self.model, None
         if model:
-            model.close()
+            with self.reporter.task(f"Unloading {model.name}"):  # it saves its conversations, which can take a while
+                model.close()

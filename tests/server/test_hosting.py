@@ -81,10 +81,10 @@ def test_a_switch_waits_for_running_replies_and_later_requests_wait_for_the_swit
 
 def test_a_newly_loaded_model_keeps_its_turn_between_one_clients_requests(loader, pool):
     with hosting(loader, ENDLESS_TENURE) as (host, client):
-        ask(client, "b")
+        ask(client, "c")
         rival = pool.submit(post, client, "a")
         eventually(lambda: host.waiting)
-        assert {ask(client, "b") for _ in range(10)} == {"I am b."} and loader.loaded == ["b"]
+        assert {ask(client, "c") for _ in range(10)} == {"I am c."} and loader.loaded == ["b", "c"]
         host.stop()
         assert rival.result().status_code == 503
 

@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.progress import Reporter
+from strata_cli.llama.isolated import quantize
+from strata_cli.packs.packer import Packer
 from strata_cli.server.client import load_model
 from strata_cli.server.registry import running_servers
 from tests.support.program import eventually, fails, is_gone, serving, start, succeeds
@@ -18,8 +21,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def packs(home, tiny, tmp_path):
-    succeeds("pack", tiny, "--name", "letters")
-    succeeds("pack", write_tiny(tmp_path, "gpt-oss")[0], "--name", "noise-1.5")
+    packer = Packer(quantize, Reporter())
+    for name, path in (("letters", tiny), ("noise-1.5", write_tiny(tmp_path, "gpt-oss")[0])):
+        packer.build(packer.find(str(path)), name)
 
 
 def complete(server, name):
