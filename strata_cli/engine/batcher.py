@@ -9,7 +9,7 @@ from strata_cli.engine.kv.store import PrefixStore
 from strata_cli.engine.runner import Runner
 from strata_cli.engine.scheduler import Limits, Scheduler
 from strata_cli.engine.sequence import Sequence
-from strata_cli.engine.speculative.policy import DraftPolicy
+from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
 from strata_cli.engine.task import Task
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Reuse
 from strata_cli.engine.types.request import Request
@@ -41,7 +41,8 @@ class Batcher:
         # When experts stream to a GPU, a chunk costs much the same at any size, so small ones only waste time.
         least_shared = plan.prefill // 4 if model.tiers.streams_experts else 0
         self.scheduler = Scheduler[Sequence](self.store, Limits(slots, plan.prefill, MOST_OUTPUTS, least_shared))
-        self.runner = Runner(model, self.scheduler, DraftPolicy(spec.options.spec_min_p))
+        policy = (WindowPolicy if plan.gpu_layers else DraftPolicy)(spec.options.spec_min_p)
+        self.runner = Runner(model, self.scheduler, policy)
         self._ended: list[tuple[int, list[Event]]] = []
 
     @property

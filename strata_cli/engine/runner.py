@@ -99,9 +99,10 @@ class Runner:
             drafter, prefix = self._drafter(work.task), work.task.prefix
             most = min(room, work.task.sequence.tokens_left - 1)
             drafts.append(drafter.draft(prefix.slot, prefix.position, most) if most > 0 else Draft())
-        if drafted := sum(draft.length for draft in drafts):
-            self._scheduler.store.make_room(len(works) + drafted)
-        return drafts
+        lengths = self._policy.fit([draft.length for draft in drafts])
+        if any(lengths):
+            self._scheduler.store.make_room(len(works) + sum(lengths))
+        return [Draft(draft.guesses, length) for draft, length in zip(drafts, lengths, strict=True)]
 
     def _count_experts(self, tokens: Mapping[Task[Sequence], int]) -> bool:
         """Divides a step's use of experts among its sequences. False if a read failed, which ends them all."""
@@ -157,4 +158,5 @@ class Runner:
         if tokens == len(works):
             self._policy.note_step(len(works), drafted, seconds)
         else:
+            self._policy.note_prefill()
             self._scheduler.note_prefill(tokens, seconds)

@@ -67,7 +67,7 @@ class Context:
                 if hidden is not None:
                     row = hidden[index].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
                     llama.llama_batch_ext_set_embd_state(batch, index, llama.llama_embd(row, 1, hidden.shape[1]))
-        if self._threads.process(self.handle, batch) != 0:
+        if self._threads.process(self.handle, batch, sum(len(chunk.tokens) for chunk in chunks)) != 0:
             raise EngineError(f"llama.cpp could not run the model: {take_error()}.")
 
     def logits(self, index: int) -> Floats:
