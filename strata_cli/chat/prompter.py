@@ -1,40 +1,31 @@
 """Turns a conversation into a request for the engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from strata_cli.base.errors import RequestError
+from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.chat.conversation import Turn
 from strata_cli.chat.escaping import Escaper
-from strata_cli.chat.families import (
-    CHANNEL,
-    END,
-    MESSAGE,
-    RESULT_CLOSE,
-    RESULT_OPEN,
-    START,
-    THINK_CLOSE,
-    THINK_OPEN,
-    CallSyntax,
-    family_of,
-)
-from strata_cli.chat.formats.base import Expectation, FamilyParser
-from strata_cli.chat.formats.harmony import HarmonyParser
-from strata_cli.chat.formats.tagged import TaggedParser
-from strata_cli.chat.grammars import GrammarWriter
-from strata_cli.chat.history import HistoryWriter
+from strata_cli.chat.formats.detection import format_of
+from strata_cli.chat.formats.hermes import GENERIC
+from strata_cli.chat.history import RESULT_CLOSE, RESULT_OPEN, HistoryWriter
+from strata_cli.chat.markup.grammars import call_grammar, reply_grammar
+from strata_cli.chat.markup.layout import NAME, layout
+from strata_cli.chat.markup.opening import Opener
+from strata_cli.chat.markup.parser import Expectation, ReplyParser
 from strata_cli.chat.template import Template
 from strata_cli.engine.types.messages import PromptPart
 from strata_cli.engine.types.request import Request, Thinking
 
 WRAP_UP = "\n\nI have thought about this for long enough, and will answer now."
 
-_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
-_NEXT_MESSAGE = f"{END}{START}assistant"
-_FINAL = f"{CHANNEL}final{MESSAGE}"
 _RESERVED_ARGUMENTS = ("messages", "tools", "bos_token", "eos_token", "raise_exception", "strftime_now")
+_UNKNOWN_FORMAT = (
+    "The chat template offers tools in a format that Strata doesn't know, so the model is asked for a generic one, "
+    "and may call tools badly. --chat-template gives it another template."
+)
 
 
 @dataclass(frozen=True)
@@ -43,103 +34,88 @@ class Prompt:
     opening: str  # the markup at its end that the reply goes on from
 
 
-def make_parser(expected: Expectation) -> FamilyParser:
-    return (HarmonyParser if expected.family.syntax is CallSyntax.HARMONY else TaggedParser)(expected)
-
-
 def _is_constrained(turn: Turn) -> bool:
     return turn.forces_call or turn.schema is not None or turn.grammar is not None
 
 
+def _wants_thinking(turn: Turn) -> bool | None:
+    """None leaves it to the template."""
+    if turn.effort == "none" or turn.continues:
+        return False
+    asked = turn.template_arguments.get("enable_thinking")
+    if turn.effort is None and isinstance(asked, bool):
+        return asked
+    return True if turn.effort or turn.thinking_budget else None
+
+
 def format_name_of(source: str) -> str:
     """How a model with this chat template writes its reasoning and calls."""
-    return family_of(source).name
+    try:
+        return format_of(Template(source, "", "")).name
+    except StrataError:
+        return GENERIC.name
 
 
 class Prompter:
     def __init__(self, template: Template, special_tokens: Mapping[str, int]) -> None:
-        self._template, self._special_tokens = template, special_tokens
-        self.family = family_of(template.source)
-        self.format_name = self.family.name
-        self.notices: list[str] = []  # for the user to see at start
-        if template.shows_tools and not self.family.trained_on_template:
-            self.notices.append(
-                "The chat template offers tools in a format that Strata doesn't know, so the model is asked for a "
-                "generic one, and may call tools badly. --chat-template gives it another template."
-            )
-        self._harmony = self.family.syntax is CallSyntax.HARMONY
-        markup = {*self.family.tags, RESULT_OPEN, RESULT_CLOSE} if self.family.trained_on_template else self.family.tags
-        self._escaper = Escaper({*special_tokens, *markup})
-        self._history = HistoryWriter(template, self.family, self._escaper)
-        opening = template.turn_opening.lstrip()
-        self._turn_token = next(
-            (token for text, token in special_tokens.items() if text and opening.startswith(text)), None
-        )
+        self._template, self.format = template, format_of(template)
+        self.format_name = self.format.name
+        self.notices = [_UNKNOWN_FORMAT] if template.shows_tools and not self.format.native else []  # to show at start
+        thoughts = self.format.thoughts
+        # Templates look for these in a message's text, whether or not they are tokens.
+        tags = [layout(tag).write().strip() for tag in (*thoughts.openers, *thoughts.closers)] if thoughts else []
+        self._escaper = Escaper({*special_tokens, *tags, RESULT_OPEN, RESULT_CLOSE})
+        self._history = HistoryWriter(template, self.format, self._escaper)
+        self._opener = Opener(self.format, template.first_prompt(self._switches(think=True)))
+
+    def _switches(self, *, think: bool) -> dict[str, Any]:
+        thoughts = self.format.thoughts
+        return {"enable_thinking": think, **((thoughts.on if think else thoughts.off) if thoughts else {})}
 
     def _template_arguments(self, turn: Turn) -> dict[str, Any]:
-        arguments: dict[str, Any] = self._escaper.guard(dict(turn.template_arguments))
-        for name in _RESERVED_ARGUMENTS:
-            arguments.pop(name, None)
-        if turn.effort is not None or turn.continues:
-            arguments["enable_thinking"] = turn.effort != "none" and not turn.continues
+        given: dict[str, Any] = self._escaper.guard(dict(turn.template_arguments))
+        arguments = {name: value for name, value in given.items() if name not in _RESERVED_ARGUMENTS}
         if turn.effort is not None:
+            name = self.format.thoughts.effort_argument if self.format.thoughts else "reasoning_effort"
             arguments.pop("reasoning_effort", None)
-            if effort := self._template.nearest_effort(turn.effort):
-                arguments["reasoning_effort"] = effort
-        return arguments
+            if effort := self._template.nearest_effort(turn.effort, name):
+                arguments[name] = effort
+        if (think := _wants_thinking(turn)) is None:
+            return arguments
+        switches = self._switches(think=think)
+        return switches | arguments | {"enable_thinking": True} if think else arguments | switches
 
-    def _open_harmony(self, turn: Turn, *, think: bool) -> str:
-        # A grammar starts where a message of thinking has ended, so there always is one, if only an empty one.
-        if _is_constrained(turn):
-            return _ANALYSIS if think else _ANALYSIS + END
-        if think:
-            return ""
-        return _ANALYSIS + _NEXT_MESSAGE if turn.callable_tools and not turn.continues else _FINAL
-
-    def _open_tagged(self, turn: Turn, text: str, *, think: bool) -> tuple[str, str]:
-        """What to add to the template's text, and the opening."""
-        tail = text[-64:].rstrip()
-        if not self.family.thinks or tail.endswith(THINK_CLOSE):
-            return "", ""
-        opened = tail.endswith(THINK_OPEN)
-        addition = "" if opened else f"{THINK_OPEN}\n"
-        if not think:
-            return f"{addition}\n{THINK_CLOSE}\n\n", ""
-        # Under a grammar the model couldn't open its thinking itself.
-        return (addition, THINK_OPEN) if opened or _is_constrained(turn) else ("", "")
+    def _render(self, turn: Turn) -> tuple[str, str]:
+        """The template's text, and the part of the reply that is written already."""
+        arguments, refusals = self._template_arguments(turn), []
+        for messages, tools in self._history.write(turn.messages, turn.tools):
+            earlier, begun = (messages[:-1], messages[-1]["content"]) if turn.continues else (messages, "")
+            try:
+                return self._template.render(earlier, arguments | ({"tools": tools} if tools else {})), begun
+            except RequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def prompt(self, turn: Turn) -> Prompt:
         if turn.continues and _is_constrained(turn):
             raise RequestError(
                 "A final assistant message can't be continued under a schema, a grammar or a forced call."
             )
-        messages, tools = self._history.write(turn.messages, turn.tools)
-        begun = messages.pop()["content"] if turn.continues else ""
-        arguments = self._template_arguments(turn) | ({"tools": tools} if tools else {})
-        text = self._template.render(messages, arguments)
-        think = turn.effort != "none" and not turn.continues
-        if self._harmony:
-            addition = opening = self._open_harmony(turn, think=think)
-        else:
-            addition, opening = self._open_tagged(turn, text, think=think)
-        return Prompt(self._escaper.parts(text + addition + begun, turn.pictures), opening)
-
-    def _thinking(self, turn: Turn) -> Thinking | None:
-        if not self.family.thinks:
-            return None
-        if _is_constrained(turn):
-            # Opening a call would end the thinking behind the grammar's back, so it closes the thinking instead.
-            openers = frozenset(self._special_tokens[t] for t in self.family.call_openers if t in self._special_tokens)
-            return Thinking(turn.thinking_budget, WRAP_UP, (END if self._harmony else f"\n{THINK_CLOSE}",), openers)
-        if not self._harmony:
-            return Thinking(turn.thinking_budget, WRAP_UP, (f"\n{THINK_CLOSE}\n\n",))
-        free_to_call = (_NEXT_MESSAGE,) if turn.callable_tools else ()
-        return Thinking(turn.thinking_budget, WRAP_UP, (*free_to_call, _NEXT_MESSAGE + _FINAL))
+        text, begun = self._render(turn)
+        text, opening = self._opener.open(
+            text,
+            think=_wants_thinking(turn) is not False,
+            constrained=_is_constrained(turn),
+            may_call=bool(turn.callable_tools) and not turn.continues,
+        )
+        return Prompt(self._escaper.parts(text + begun, turn.pictures), opening)
 
     def expectation(self, turn: Turn, opening: str) -> Expectation:
+        tools = {tool.name: replace(tool, description="") for tool in turn.callable_tools}
         return Expectation(
-            self.family,
-            {tool.name: tool.parameters for tool in turn.callable_tools},
+            self.format,
+            tools,
+            frozenset(tool.name for tool in (*turn.tools, *turn.loaded_tools)).difference(tools),
             opening,
             one_call=turn.named_tool is not None or not turn.parallel_calls,
             forced_call=turn.forces_call,
@@ -148,25 +124,28 @@ class Prompter:
         )
 
     def request(self, turn: Turn, prompt: Prompt, tokens: list[int]) -> Request:
-        expected, grammar = self.expectation(turn, prompt.opening), None
-        if expected.constrained:
-            grammar = GrammarWriter(self.family, self._special_tokens).write(
-                None if turn.forces_call else turn.grammar or turn.schema,
-                turn.callable_tools,
-                several=not expected.one_call,
-                after_thinking=bool(prompt.opening),
+        tools, constrained = turn.callable_tools, _is_constrained(turn)
+        if unwritable := [tool.name for tool in tools if not NAME.fullmatch(tool.name)]:
+            raise RequestError(
+                f"A model can't write the tool name {unwritable[0][:128]!r} in a call. "
+                "Use up to 256 letters, digits, underscores, dots and hyphens."
             )
+        closings = self._opener.closings(prompt.opening, constrained=constrained, may_call=bool(tools))
+        after_thinking = constrained and bool(prompt.opening)
+        # Under a reply's grammar, only a call that breaks out of the thinking needs one of its own.
+        guided = tools and (after_thinking or not constrained)
+        enforced = [tool for tool in tools if tool.strict or constrained]
         return Request(
             prompt=tokens,
             max_tokens=turn.max_tokens,
             stops=turn.stops,
             sampling=turn.sampling,
-            ignore_eos=turn.ignore_eos and not grammar,
+            ignore_eos=turn.ignore_eos and not constrained,
             logprobs=turn.logprobs,
-            parser=partial(make_parser, expected),
-            thinking=self._thinking(turn),
-            grammar=grammar,
+            parser=partial(ReplyParser, self.expectation(turn, prompt.opening)),
+            thinking=Thinking(turn.thinking_budget, WRAP_UP, closings) if closings else None,
+            grammar=reply_grammar(self.format, turn, after_thinking=after_thinking) if constrained else None,
+            call_grammar=call_grammar(self.format.calls, tools, enforced) if guided else None,
             pictures=turn.pictures,
-            turn_token=self._turn_token,
             streamed=turn.streamed,
         )

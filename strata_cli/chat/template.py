@@ -1,16 +1,17 @@
 """A chat template, run in a sandbox, and what trying it out shows it can do."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.chat.conversation import EFFORTS, Json
@@ -25,14 +26,31 @@ _MOST_CHARACTERS = 64 * 2**20
 _USER: Json = {"role": "user", "content": "probe-user"}
 _ASSISTANT: Json = {"role": "assistant", "content": "probe-assistant", "reasoning_content": ""}
 _SYSTEM: Json = {"role": "system", "content": "probe-system"}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_tool", "arguments": {"key": "probe-value"}}}
-_ROUND_TRIP = [
-    _USER,
-    {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "probe-result", "tool_call_id": "a1b2c3d4e", "name": "probe_tool"},
-]
+_DEFINITIONS = {"Probe": {"type": "string", "description": "probe-definition"}}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "integer", "description": "A key."}}}
+PROBE_ARGUMENTS = {"key": 31415926}  # a number, since notations differ most in how they quote strings
+
+
+def _tools(parameters: Json) -> list[Json]:
+    return [
+        {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": parameters}}
+    ]
+
+
+def _exchange(*arguments: Json, text: str = "") -> list[Json]:
+    """A message with calls, and their results."""
+    functions = {f"a1b2c3d4{n}": {"name": "probe_tool", "arguments": each} for n, each in enumerate(arguments)}
+    calls = [{"id": id_, "type": "function", "function": function} for id_, function in functions.items()]
+    thoughts = {"reasoning_content": text and "probe-thought"} | ({"thinking": "probe-thought"} if text else {})
+    results = [
+        {"role": "tool", "content": "probe-result", "tool_call_id": id_, "name": "probe_tool"} for id_ in functions
+    ]
+    return [{"role": "assistant", "content": text, "tool_calls": calls, **thoughts}, *results]
+
+
+_TOOLS = _tools(_PARAMETERS)
+_ROUND_TRIP = [_USER, *_exchange(PROBE_ARGUMENTS)]
+_PROBE_VALUE = str(PROBE_ARGUMENTS["key"])
 
 
 class _GenerationTag(Extension):
@@ -51,13 +69,15 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """As in transformers, and unlike Jinja's own, it doesn't escape HTML. Escapes would hide the seams in a text."""
-    return json.dumps(value, ensure_ascii=False, **layout)
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=False, **layout)
 
 
 class Template:
     def __init__(self, source: str, bos_text: str, eos_text: str) -> None:
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
+        self._efforts = cache(self._find_efforts)
+        # Kimi's templates append to lists, so a template gets its own copy of whatever it is given.
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters |= {"tojson": _to_json, "from_json": json.loads}
@@ -81,12 +101,10 @@ class Template:
                 "The chat template is empty.\nPass a working one with --chat-template, or leave that out."
             )
 
-    def render(self, messages: list[Json], arguments: Mapping[str, Any], *, open_turn: bool = True) -> str:
+    def render(self, messages: list[Json], arguments: Mapping[str, Any]) -> str:
         pieces, size = [], 0
         try:
-            for piece in self._template.generate(
-                {**arguments, "messages": messages, "add_generation_prompt": open_turn}
-            ):
+            for piece in self._template.generate({**arguments, "messages": messages, "add_generation_prompt": True}):
                 pieces.append(piece)
                 if (size := size + len(piece)) > _MOST_CHARACTERS:
                     _refuse(f"it makes more than {_MOST_CHARACTERS:,} characters")
@@ -94,9 +112,9 @@ class Template:
             raise RequestError(f"The model's chat template refused this conversation: {error}") from None
         return "".join(pieces)
 
-    def _try(self, messages: list[Json], *, open_turn: bool = True, **arguments: Any) -> str:
+    def _try(self, messages: list[Json], **arguments: Any) -> str:
         try:
-            return self.render(messages, arguments, open_turn=open_turn)
+            return self.render(deepcopy(messages), deepcopy(arguments))
         except RequestError:
             return ""
 
@@ -115,7 +133,7 @@ class Template:
 
     @cached_property
     def takes_no_user(self) -> bool:
-        histories = ([], [_SYSTEM], [_SYSTEM, _ASSISTANT], [_SYSTEM, *_ROUND_TRIP[1:]])
+        histories: tuple[list[Json], ...] = ([], [_SYSTEM], [_SYSTEM, _ASSISTANT], [_SYSTEM, *_ROUND_TRIP[1:]])
         return all(self._try(messages, tools=_TOOLS) for messages in histories)
 
     @cached_property
@@ -127,26 +145,51 @@ class Template:
         return "probe_tool" in self._try([_USER], tools=_TOOLS)
 
     @cached_property
+    def shows_definitions(self) -> bool:
+        return "probe-definition" in self._try([_USER], tools=_tools(_PARAMETERS | {"$defs": _DEFINITIONS}))
+
+    @cached_property
+    def round_trip(self) -> str:
+        """A question, a call with PROBE_ARGUMENTS and its result."""
+        return self._try(_ROUND_TRIP, tools=_TOOLS)
+
+    @property
     def shows_calls(self) -> bool:
-        return "probe-value" in self._try(_ROUND_TRIP, tools=_TOOLS)
+        return _PROBE_VALUE in self.round_trip
 
-    @cached_property
+    @property
     def shows_results(self) -> bool:
-        return "probe-result" in self._try(_ROUND_TRIP, tools=_TOOLS)
+        return "probe-result" in self.round_trip
 
     @cached_property
-    def turn_opening(self) -> str:
-        """What the template adds to have the assistant speak."""
-        return self._try([_USER]).removeprefix(self._try([_USER], open_turn=False))
+    def shows_parallel_calls(self) -> bool:
+        return _PROBE_VALUE in self._try([_USER, *_exchange({"key": 1}, PROBE_ARGUMENTS)], tools=_TOOLS)
 
     @cached_property
-    def _efforts(self) -> list[str]:
-        if "reasoning_effort" not in self.source:
+    def takes_text_with_calls(self) -> bool:
+        text = self._try([_USER, *_exchange(PROBE_ARGUMENTS, text="probe-assistant")], tools=_TOOLS)
+        return _PROBE_VALUE in text and 0 <= text.find("probe-assistant") < text.find("probe-result")
+
+    @cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self._try([*_ROUND_TRIP, _USER], tools=_TOOLS))
+
+    @cached_property
+    def takes_empty_answer(self) -> bool:
+        return bool(self._try([_USER, _ASSISTANT | {"content": ""}, _USER]))
+
+    def first_prompt(self, arguments: Mapping[str, Any]) -> str:
+        return self._try([_USER], **arguments)
+
+    def _find_efforts(self, argument: str) -> list[str]:
+        if argument not in self.source:
             return []
-        if self._try([_USER], reasoning_effort="probe"):  # it takes any word, and the model knows the usual three
-            return ["low", "medium", "high"]
-        return [effort for effort in EFFORTS[1:] if self._try([_USER], reasoning_effort=effort)]
+        if self.first_prompt({argument: "probe"}):  # it takes any word: the usual three, and those that it names
+            named = [effort for effort in EFFORTS[1:] if f"'{effort}'" in self.source or f'"{effort}"' in self.source]
+            return [effort for effort in EFFORTS if effort in ("low", "medium", "high", *named)]
+        return [effort for effort in EFFORTS[1:] if self.first_prompt({argument: effort})]
 
-    def nearest_effort(self, wanted: str) -> str | None:
-        """Of those that the template accepts. A tie goes to the higher."""
-        return min(self._efforts[::-1], key=lambda e: abs(EFFORTS.index(e) - EFFORTS.index(wanted)), default=None)
+    def nearest_effort(self, wanted: str, argument: str) -> str | None:
+        """Of those that the template accepts in an argument. A tie goes to the higher."""
+        efforts = self._efforts(argument)[::-1]
+        return min(efforts, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)

@@ -1,20 +1,24 @@
-"""Which tokens a grammar allows next, by llguidance."""
+"""Which tokens a grammar allows next, by llguidance. A special token can stand for its spelling."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 from numpy.typing import NDArray
 
 from strata_cli.base.errors import RequestError
 from strata_cli.llama.vocabulary import Vocabulary
 
+_LOOK_AHEAD = 64  # bytes
+
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher = matcher
-        self._size = size
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, vocabulary: Vocabulary, tags: frozenset[int]
+    ) -> None:
+        """`tags` are the special tokens of the model's format."""
+        self._matcher, self._tokenizer, self._vocabulary, self._tags = matcher, tokenizer, vocabulary, tags
         self._check()
 
     def _check(self) -> None:
@@ -26,23 +30,66 @@ class Constraint:
         """Whether nothing but an end token can follow."""
         return self._matcher.is_stopped()
 
+    def _valid(self, tokens: list[int]) -> list[int]:
+        return tokens if self._matcher.validate_tokens(tokens) == len(tokens) else []
+
+    def _steps(self, token: int) -> list[int]:
+        """What the matcher takes for a token. Nothing if the token is not allowed."""
+        if steps := self._valid([token]):
+            return steps
+        is_text = token in self._tags or token not in self._vocabulary.control
+        if is_text and self._tokenizer.is_special_token(token):
+            return self._valid(self._tokenizer.greedy_tokenize(self._vocabulary.decode([token])))
+        return []
+
+    def admits(self, token: int) -> bool:
+        """Far cheaper than `allowed`."""
+        return self._matcher.is_accepting() if token in self._vocabulary.endings else bool(self._steps(token))
+
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+        allowed[[tag for tag in self._tags if self.admits(tag)]] = True
+        return allowed
+
+    def widened(self, token: int) -> int:
+        """The token that the model would usually write for this one's text and whatever must follow it."""
+        trial, piece = self._matcher.deep_copy(), self._vocabulary.piece(token)
+        if token in self._vocabulary.endings or not trial.consume_tokens(self._steps(token)):
+            return token
+        text = (piece + trial.compute_ff_bytes()[:_LOOK_AHEAD]).decode(errors="ignore")
+        wider = next(iter(self._vocabulary.encode(text, continuing=True)), token)
+        is_text = wider not in self._vocabulary.endings and self._vocabulary.piece(wider).startswith(piece)
+        return wider if is_text and self.admits(wider) else token
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(self._steps(token) or [token])
         self._check()
+
+    def after(self, text: str) -> "Constraint | None":
+        """A copy that has taken a text, if the grammar allows it."""
+        matcher, tokens = self._matcher.deep_copy(), self._tokenizer.greedy_tokenize(text)
+        taken = matcher.try_consume_tokens(tokens) == len(tokens)
+        return Constraint(matcher, self._tokenizer, self._vocabulary, self._tags) if taken else None
 
 
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary  # llguidance keeps a raw pointer into it
+        self._tags_in = lru_cache(maxsize=4)(self._find_tags)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         return lltokenizer_from_vocab(self._vocabulary.handle, eos_token=sorted(self._vocabulary.endings) or None)
 
-    def compile(self, lark: str) -> Constraint:
-        return Constraint(LLMatcher(self._tokenizer, lark, log_level=0), self._vocabulary.size)
+    def _find_tags(self, markup: str) -> frozenset[int]:
+        tags = frozenset(token for text, token in self._vocabulary.special.items() if text and text in markup)
+        return tags - self._vocabulary.endings
+
+    def compile(self, lark: str, markup: str = "") -> Constraint:
+        """`markup` spells the control tokens that the reply's parser reads."""
+        # Masks are rare, since most tokens are only checked, so nothing is worked out ahead for them.
+        limits = LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        return Constraint(matcher, self._tokenizer, self._vocabulary, self._tags_in(markup))

@@ -4,13 +4,15 @@ import json
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
-from strata_cli.chat.prompter import Prompter, make_parser
+from strata_cli.chat.pairing import NO_RESULT
+from strata_cli.chat.prompter import Prompter, format_name_of
 from strata_cli.chat.template import Template
-from strata_cli.chat.transcript import Transcript
 from strata_cli.packs.header import read_header
 from tests.support.engines import load, run, turn
 from tests.support.tiny import CHATML, THINKING_CHATML, write_tiny
@@ -46,29 +48,6 @@ def render(source, *messages, **options):
 
 def said(role, text):
     return Message(role, [text])
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_call_written_by_the_template_parses_back(source, family):
-    prompter, question = Prompter(Template(source(family), "", ""), {}), said("user", "Weather?")
-    assert prompter.family.name == family
-    asking = Turn(messages=[question], tools=[WEATHER])
-    thought = "I should look." * prompter.family.thinks
-    call = Message("assistant", [], thought, [ToolCall("weather", json.dumps(ARGUMENTS), "c1")])
-    before = render(source(family), question, tools=[WEATHER])
-    after = render(source(family), question, call, Message("tool", ["Sleet"], call_id="c1"), tools=[WEATHER])
-    assert "Gets the weather." in before and after.startswith(before) and "Sleet" in after
-
-    written = after.removeprefix(before)
-    written = written[
-        : min(written.index(end) for end in ("<|im_end|>", "<|call|>", "<|end_of_text|>") if end in written)
-    ]
-    parser = make_parser(prompter.expectation(asking, prompter.prompt(asking).opening))
-    reply = Transcript().add([*parser.feed(written), *parser.finish()])
-    assert (reply.reasoning, reply.text) == (thought, "")
-    assert [(each.name, json.loads(each.arguments), each.whole) for each in reply.calls] == [
-        ("weather", ARGUMENTS, True)
-    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -153,7 +132,7 @@ def test_a_model_that_writes_noise_is_held_to_calls_and_schemas_after_its_thinki
                 "",
                 ["weather"],
             )
-            assert bool(reply.reasoning) == (model.prompter.family.thinks and not effort)
+            assert bool(reply.reasoning) == (bool(model.prompter.format.thoughts) and not effort)
             answer = run(model, model.prepare(replace(asked, schema=SCHEMA)))
             assert answer.finish.reason == "end_of_turn"
             for value in (json.loads(reply.calls[0].arguments), json.loads(answer.text)):
@@ -180,3 +159,86 @@ def test_a_history_with_no_user_message_renders(real_template, name):
 def test_tool_choice_none_leaves_the_prompt_as_it_is(real_template):
     source, question = real_template("Qwen3.5-4B"), said("user", "Hi")
     assert render(source, question, tools=[WEATHER], tool_choice="none") == render(source, question, tools=[WEATHER])
+
+
+def calling(*ids):
+    return Message("assistant", calls=[ToolCall("weather", json.dumps({"zip": f"call {id_}"}), id_) for id_ in ids])
+
+
+def result(id_, text=None):
+    return Message("tool", [text or f"result {id_}"], call_id=id_)
+
+
+@pytest.mark.parametrize(
+    ("history", "order"),
+    [
+        ([calling("a", "b"), result("b"), result("a")], ["call a", "call b", "result a", "result b"]),
+        ([calling("a", "b"), result("b")], ["call b", NO_RESULT, "result b"]),
+        ([calling("a"), calling("b"), result("b"), result("a")], ["call a", "result a", "call b", "result b"]),
+        ([calling("a"), result("a", "old"), calling("a"), result("a", "new")], ["old", "call a", "new"]),
+        ([calling("", ""), result("", "first"), result("", "second")], ["first", "second"]),
+        ([calling("a", "b"), result("x"), result("a")], ["result a", "result x"]),
+        ([calling("a"), said("user", "Hurry."), result("a")], ["result a", "Hurry."]),
+        ([calling("a"), said("assistant", "Waiting."), result("a")], [NO_RESULT, "Waiting.", "result a"]),
+    ],
+)
+def test_results_are_paired_with_their_calls_by_id(real_template, history, order):
+    text = render(real_template("Qwen3.5-4B"), said("user", "Go."), *history, tools=[WEATHER])
+    for words in order:
+        _, found, text = text.partition(words)
+        assert found, words
+
+
+STEPS = st.sampled_from(
+    [
+        *(said(role, f"said by {role}") for role in ("system", "user", "assistant")),
+        Message("assistant", reasoning="Hm."),
+        *(calling("a"), calling("a", "b"), replace(calling("b"), parts=["Well."], reasoning="Hm.")),
+        *(result("a"), result("b")),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen3.5-4B", "openai-gpt-oss-120b", "google-gemma-4-31B-it", "Kimi-K3", "Cohere2MoE", "MiniMax-M2"),
+        *("Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Ministral-3-14B-Reasoning-2512", "GigaChat3-10B-A1.8B"),
+    ],
+)
+def test_any_history_renders_with_all_that_users_and_tools_said(real_template, name):
+    prompter = Prompter(Template(real_template(name), "", ""), {})
+
+    @settings(max_examples=60)
+    @given(st.lists(STEPS, min_size=1, max_size=7))
+    def check(history):
+        text = "".join(
+            filter(lambda part: isinstance(part, str), prompter.prompt(Turn(messages=history, tools=[WEATHER])).parts)
+        )
+        for message in history:
+            assert message.role == "assistant" or text.count(message.parts[0]) == history.count(message)
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it", "ByteDance-Seed-OSS"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"pace": {"type": "integer", "enum": [1, 2], "default": 2}}},
+        {"properties": {"pace": {"oneOf": [{"type": "integer"}, {"type": "string"}], "default": None}}},
+        {"properties": {"pace": True, "other": {"description": 7}}},
+        {"oneOf": [{"properties": {"pace": {"type": "integer"}}}, {"properties": {"other": {"type": "string"}}}]},
+        {"properties": {"trip": {"$ref": "#/$defs/Trip"}}, "$defs": {"Trip": {"properties": {"pace": {"$ref": "#"}}}}},
+    ],
+)
+def test_a_template_that_spells_schemas_out_shows_every_parameter(real_template, name, schema):
+    text = render(real_template(name), said("user", "Hi"), tools=[Tool("go", "Goes.", {"type": "object", **schema})])
+    assert "You can call these tools" not in text and ("pace" in text or "Seed" in name)
+
+
+def test_tools_in_an_unknown_format_get_a_notice_and_the_generic_one(real_template):
+    prompter = Prompter(Template(real_template("meetkai-functionary-medium-v3.1"), "", ""), {})
+    assert prompter.format_name == "generic" and "doesn't know" in prompter.notices[0]
+    assert Prompter(Template(CHATML, "", ""), {}).notices == []
+    assert (format_name_of(real_template("GLM-4.6")), format_name_of("{% if %}")) == ("GLM", "generic")

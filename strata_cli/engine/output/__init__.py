@@ -1,1 +1,1 @@
-"""From tokens to events: UTF-8, the parser protocol, stop strings and scores."""
+"""From tokens to events: UTF-8, the parser protocol, grammars, stop strings and scores."""

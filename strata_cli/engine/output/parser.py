@@ -10,10 +10,17 @@ class Parser:
     thinking_was_cut = False  # set by the engine, when it closes the thinking itself
     inside_tag = False  # part of what may be a tag is held back
     turn_over = False
+    called_while_thinking = False
+    calls_read = 0  # whole or not
+    markup = ""  # spells the special tokens that mean something to it
 
     def keeps(self, control_token: str) -> bool:
         """Whether a control token's spelling should be fed in."""
         return True
+
+    def call_opened_by(self, piece: str) -> str | None:
+        """If this text, fed next, would make a call of what is held back, then that."""
+        return None
 
     def feed(self, text: str) -> list[Content]:
         return [Text(text)] if text else []

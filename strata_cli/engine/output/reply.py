@@ -24,6 +24,9 @@ class Reply:
         """Whether text can be put in here without splitting a character or a tag."""
         return not self._decoder.getstate()[0] and not self.parser.inside_tag
 
+    def call_opened_by(self, piece: bytes) -> str | None:
+        return None if self._decoder.getstate()[0] else self.parser.call_opened_by(piece.decode(errors="ignore"))
+
     def feed(self, piece: bytes) -> list[Content]:
         return self._match(self.parser.feed(self._decoder.decode(piece)))
 

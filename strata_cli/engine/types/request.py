@@ -20,7 +20,6 @@ class Thinking:
     budget: int | None
     wrap_up: str
     closings: tuple[str, ...]  # the markup that ends it the first time, the second time, and so on
-    interruptions: frozenset[int] = frozenset()  # tokens that, like an end token, mean the model is done thinking
 
 
 @dataclass(frozen=True, order=True)
@@ -44,8 +43,8 @@ class Request:
     parser: Callable[[], Parser] = Parser
     thinking: Thinking | None = None
     grammar: str | None = None  # in llguidance's Lark dialect. It applies once any thinking is over.
+    call_grammar: str | None = None  # applies to each call that the parser sees open where `grammar` doesn't apply
     pictures: Sequence[Picture] = ()
-    turn_token: int | None = None  # starts each turn of a conversation, which is where a next request may branch off
     landmarks: Sequence[Landmark] = ()
     streamed: bool = True  # if not, events are sent all at once, which spares the client's process waking per token
 

@@ -1,0 +1,56 @@
+"""Gemma 4: like JSON, but keys are bare and sorted, and a string lies raw between two control tokens."""
+
+from typing import Any
+
+from strata_cli.chat.conversation import Json, Tool
+from strata_cli.chat.markup.format import Calls, Format, Thoughts
+from strata_cli.chat.markup.json_arguments import JsonArguments
+from strata_cli.chat.markup.layout import escape
+from strata_cli.chat.markup.nested import NestedValues
+from strata_cli.chat.markup.rules import Rules, pattern, separated
+from strata_cli.chat.markup.values import RAW_QUOTE, dump, write_key
+
+
+def _write(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{write_key(key)}:{_write(value[key])}" for key in sorted(value, key=str.lower)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_write, value))}]"
+    return RAW_QUOTE + value + RAW_QUOTE if isinstance(value, str) and RAW_QUOTE not in value else dump(value)
+
+
+class _Values(NestedValues):
+    def string(self, schema: Json) -> str:
+        if not (self.tool.strict and schema.keys() & {"pattern", "format"}):
+            return f"/{escape(RAW_QUOTE)}/ {self.rules.raw_string(schema, self.tool, escape(RAW_QUOTE))}"
+        return self.rules.json(schema, self.tool)
+
+    def other(self, schema: Json) -> str:
+        return self.rules.json(schema, self.tool)
+
+    def object(self, members: list[tuple[str, str, bool]]) -> str:
+        rules = [
+            (self.rules.add(f"{pattern(escape(write_key(key) + ':'))} {value}"), required)
+            for key, value, required in sorted(members, key=lambda member: member[0].lower())
+        ]
+        return '"{" ' + separated(rules, '","') + ' "}"'
+
+    def array(self, item: str) -> str:
+        return f'"[" ({item} ("," {item})*)? "]"'
+
+
+class _Arguments(JsonArguments):
+    def write(self, arguments: Json) -> str:
+        return _write(arguments)
+
+    def exact(self, rules: Rules, tool: Tool, calls: Calls) -> str:
+        return _Values(rules, tool).value({**tool.parameters, "type": "object"})
+
+
+GEMMA = Format(
+    name="Gemma 4",
+    calls=Calls(openers=("<|tool_call>·",), heads=("call:{name}",), arguments=_Arguments(), tail="<tool_call|>"),
+    thoughts=Thoughts(openers=("<|channel>thought\n",), closers=("\n<channel|>",), repeats=True),
+    enders=("<|tool_response>",),
+    signs=("<|tool_call>call:",),
+)

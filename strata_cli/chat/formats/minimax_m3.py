@@ -1,0 +1,131 @@
+"""MiniMax M3: objects and arrays are elements inside elements, and every tag follows one special token."""
+
+from typing import Any
+
+from strata_cli.chat.conversation import MAX_NESTING, Json, Tool
+from strata_cli.chat.markup.elements import typed
+from strata_cli.chat.markup.format import Arguments, Calls, Format, OpenCall, Thoughts
+from strata_cli.chat.markup.layout import KEY, escape, layout
+from strata_cli.chat.markup.nested import NestedValues
+from strata_cli.chat.markup.rules import ANYTHING, Rules, either, members_of, pattern, takes_any_members
+from strata_cli.chat.markup.scanner import Step
+from strata_cli.chat.markup.values import dump, inside_string
+from strata_cli.chat.schemas import alternatives, properties_of, types_of
+
+_MARK = "]<]minimax[>["
+_START, _END = layout(f"·{_MARK}<{{key}}>"), layout(f"{_MARK}</{{key}}>")
+_LOOSE_END = layout(f"·{_MARK}</{{key}}>")
+_FINISH = f"{_MARK}</invoke>"
+_EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}  # the first that is allowed
+
+
+def _read_children(call: OpenCall, schema: Any, depth: int, *, is_array: bool) -> Step[bool]:
+    """Up to and including their parent's end tag."""
+    root, separator = call.tool.parameters, ""
+    properties = properties_of(schema, root)
+    items = {"anyOf": [flat["items"] for flat in alternatives(schema, root) if "items" in flat]}
+    call.emit("[" if is_array else "{")
+    while (found := (yield from call.scanner.match(_START, _LOOSE_END))) and found.layout is _START:
+        key = found.fields["key"]
+        call.emit(separator if is_array else f"{separator}{dump(key)}: ")
+        if depth >= MAX_NESTING or not (
+            yield from _read_element(call, items if is_array else properties.get(key), depth)
+        ):
+            return False
+        separator = ", "
+    call.emit("" if not found else "]" if is_array else "}")
+    return found is not None
+
+
+def _read_element(call: OpenCall, schema: Any, depth: int) -> Step[bool]:
+    scanner, types = call.scanner, types_of(schema, call.tool.parameters)
+    if child := (yield from scanner.sees(_START)):
+        is_array = child.fields["key"] == "item" and ("array" in types or "object" not in types)
+        return (yield from _read_children(call, schema, depth + 1, is_array=is_array))
+    streams, pieces = types == {"string"}, list[str]()
+    call.emit('"' if streams else "")
+    if not (end := (yield from scanner.until([_END], inside_string(call.emit) if streams else pieces.append))):
+        return False
+    scanner.take(end.size)
+    empty = next((text for kind, text in _EMPTY.items() if kind in types), '""')
+    call.emit('"' if streams else typed("".join(pieces), types) if pieces else empty)
+    return True
+
+
+def _write(value: Any) -> str:
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) else dump(value)
+    children = value.items() if isinstance(value, dict) else [("item", item) for item in value]
+    return "".join(f"{_MARK}<{key}>{_write(child)}{_MARK}</{key}>" for key, child in children)
+
+
+class _Values(NestedValues):
+    """Each rule includes its element's end tag."""
+
+    end = escape(f"{_MARK}</") + r'[^<>"\n\x2F][^<>"\n]{0,255}>'
+
+    def string(self, schema: Json) -> str:
+        return self.rules.raw_string(schema, self.tool, self.end)
+
+    def other(self, schema: Json) -> str:
+        return f"{self.rules.json(schema, self.tool)} /{self.end}/"
+
+    def elements(self, members: list[tuple[str, str, bool]]) -> str:
+        return " ".join(
+            f"(/{_START.exact(key=key)}/ {value}){'' if required else '?'}"
+            for key, value, required in members
+            if KEY.fullmatch(key)
+        )
+
+    def object(self, members: list[tuple[str, str, bool]]) -> str:
+        return f"{self.elements(members)} /{self.end}/"
+
+    def array(self, item: str) -> str:
+        return f"(/{_START.exact(key='item')}/ {item})* /{self.end}/"
+
+
+class _Arguments(Arguments):
+    def beginnings(self) -> tuple[str, ...]:
+        return (f"·{_MARK}<",)
+
+    def read(self, call: OpenCall) -> Step[bool]:
+        return (yield from _read_children(call, call.tool.parameters, 1, is_array=False))
+
+    def write(self, arguments: Json) -> str:
+        return _write(arguments) + _FINISH
+
+    def exact(self, rules: Rules, tool: Tool, calls: Calls) -> str:
+        values = _Values(rules, tool)
+
+        def branch(flat: Json) -> str:
+            members = [(key, values.value(schema), required) for key, schema, required in members_of(flat)]
+            return f"{values.elements(members)} /{escape(_FINISH)}/"
+
+        branches = alternatives(tool.parameters, tool.parameters)
+        return either(self.loose(rules, calls) if takes_any_members(flat) else branch(flat) for flat in branches)
+
+    def loose(self, rules: Rules, calls: Calls) -> str:
+        unmarked = rules.terminal(f"/{ANYTHING}/ & ~/{ANYTHING}{escape(_MARK)}{ANYTHING}/")
+        leaf, end = rules.terminal(f"{unmarked} /{_END.loose()}/"), pattern(_LOOSE_END.loose())
+        rules.define("element", f"/{_START.loose()}/ (element+ {end} | {leaf})")
+        return f"element* {end}"
+
+
+MINIMAX_3 = Format(
+    name="MiniMax M3",
+    calls=Calls(
+        openers=(f"{_MARK}<tool_call>\n",),
+        weak_openers=("",),
+        heads=(_MARK + '<invoke name="{name}">',),
+        arguments=_Arguments(),
+        closer=f"\n{_MARK}</tool_call>",
+        between="\n",
+        listed=True,
+    ),
+    thoughts=Thoughts(
+        openers=("<mm:think>",),
+        closers=("</mm:think>",),
+        on={"thinking_mode": "enabled"},
+        off={"thinking_mode": "disabled"},
+    ),
+)

@@ -1,0 +1,96 @@
+"""The two grammars of a turn: one for a whole reply that must be calls or fit a schema, and one for a single call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from strata_cli.base.errors import RequestError
+from strata_cli.chat.conversation import Tool, Turn
+from strata_cli.chat.grammar_checks import problem_of
+from strata_cli.chat.markup.format import Calls, Format
+from strata_cli.chat.markup.json_arguments import MemberArguments, name_behind_rule
+from strata_cli.chat.markup.layout import layout
+from strata_cli.chat.markup.rules import ANYTHING, Rules, either, pattern
+from strata_cli.chat.schema_rules import json_rule
+
+_Writer = Callable[[Rules, Sequence[Tool]], str]  # takes the tools whose schemas are to be enforced
+
+
+def _checked(write: _Writer, enforced: Sequence[Tool]) -> str:
+    """Compiled here first, so that the engine gets no grammar that fails or is slow to compile."""
+    rules = Rules()
+    grammar = rules.grammar(write(rules, enforced))
+    if problem := problem_of(grammar):
+        raise RequestError(f"The tools or the schema can't be enforced: {problem}. Send fewer or simpler ones.")
+    return grammar
+
+
+def _as_far_as_possible(write: _Writer, wanted: Sequence[Tool], needed: Sequence[Tool]) -> str:
+    try:
+        return _checked(write, wanted)
+    except RequestError:
+        if len(wanted) == len(needed):
+            raise
+        return _checked(write, needed)
+
+
+def _exact_arguments(rules: Rules, tool: Tool, calls: Calls) -> str:
+    if tool.strict:
+        json_rule(tool.parameters, f"The schema of {tool.name}", strict=True)  # refuses what it would as JSON
+    return rules.add(calls.arguments.exact(rules, tool, calls))
+
+
+def _forced_calls(rules: Rules, calls: Calls, turn: Turn, enforced: Sequence[Tool]) -> str:
+    tools = turn.callable_tools
+    if not calls.opener and isinstance(calls.arguments, MemberArguments) and not turn.forces_call:
+        # A bare call begins as a JSON answer does, and the lexer can keep both in mind only if both are JSON to it.
+        return either(calls.arguments.whole_call(rules, tool) for tool in tools)
+    names = {tool.name for tool in enforced}
+    loose = "" if len(enforced) == len(tools) else rules.add(calls.arguments.loose(rules, calls))
+    bodies = {tool.name: _exact_arguments(rules, tool, calls) if tool.name in names else loose for tool in tools}
+    tail, closer = (pattern(layout(text).exact()) for text in (calls.tail, calls.closer))
+
+    def call(lead: str) -> str:
+        """The lead is one lexeme with the head: the lexer never backs up, and a closer may begin as the lead does."""
+        head = layout(lead + calls.heads[0])
+        choices = (f"/{head.exact(name=name, recipient=name)}/ {body}" for name, body in bodies.items())
+        return f"{rules.add(either(choices))} {tail} {'' if calls.listed else closer}"
+
+    several = calls.parallel and turn.parallel_calls and turn.named_tool is None
+    more = f"({call(calls.between + ('' if calls.listed else calls.opener))})*" if several else ""
+    return f"{call(calls.opener)} {more} {closer if calls.listed else ''}"
+
+
+def _answer(rules: Rules, format_: Format, turn: Turn) -> str:
+    body = json_rule(turn.schema, "The response's schema", strict=True) if turn.grammar is None else ""
+    rules.define("answer", body or f"%lark {{\n{turn.grammar}\n}}")
+    return f"{pattern(layout(format_.answer).exact())} answer"
+
+
+def reply_grammar(format_: Format, turn: Turn, *, after_thinking: bool) -> str:
+    """Allows calls of the turn's tools and, unless a call is forced, an answer that fits its schema or grammar."""
+
+    def write(rules: Rules, enforced: Sequence[Tool]) -> str:
+        choices = [] if turn.forces_call else [_answer(rules, format_, turn)]
+        choices += [_forced_calls(rules, format_.calls, turn, enforced)] if turn.callable_tools else []
+        return ("/\\n{1,2}/? " if after_thinking else "") + either(choices)
+
+    tools = turn.callable_tools
+    return _as_far_as_possible(write, tools, [tool for tool in tools if tool.strict])
+
+
+def call_grammar(calls: Calls, tools: Sequence[Tool], enforced: Sequence[Tool]) -> str:
+    """From a call's first tag to the end of its arguments. Of the tools not in `enforced`, any that can be read."""
+
+    def head(names: Sequence[str]) -> str:
+        return pattern(*(layout(text).loose(names) for text in calls.heads))
+
+    def write(rules: Rules, enforced: Sequence[Tool]) -> str:
+        choices = [f"{head([tool.name])} {_exact_arguments(rules, tool, calls)}" for tool in enforced]
+        if free := sorted({tool.name for tool in tools} - {tool.name for tool in enforced}):
+            choices.append(f"{head(free)} {rules.add(calls.arguments.loose(rules, calls))}")
+            choices += [name_behind_rule(rules, calls, free)] if calls.nameless_head else []
+        leads = pattern(*(layout(text).loose() for text in (*calls.openers, *calls.weak_openers, *calls.onward_leads)))
+        return f"{leads} {either(choices)} /{ANYTHING}/"
+
+    # A model that chose to call is never refused for a schema, so strict ones are relaxed as any other would be.
+    return _as_far_as_possible(write, [replace(tool, strict=False) for tool in enforced], ())

@@ -1,0 +1,251 @@
+"""Divides a reply into reasoning, answer and calls as it is written."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from strata_cli.chat.conversation import Tool
+from strata_cli.chat.markup.code_spans import CodeSpans
+from strata_cli.chat.markup.format import Format, OpenCall
+from strata_cli.chat.markup.json_arguments import read_name_behind
+from strata_cli.chat.markup.layout import Found, Layout, layout
+from strata_cli.chat.markup.scanner import Scanner, Sink, Step
+from strata_cli.engine.output.parser import Parser
+from strata_cli.engine.types.events import CallArguments, CallEnd, CallStart, Content, Reasoning, Text
+
+_CONTROL_TOKEN = re.compile(r"\s*<\|\w+\|>")
+_LINE_BREAKS = re.compile(r"\n{0,2}")
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a reply may hold."""
+
+    format: Format
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # those that can be called
+    withheld: frozenset[str] = frozenset()  # the prompt lists these too. Calling one ends the turn, and shows nothing.
+    opening: str = ""  # markup at the end of the prompt, which the reply goes on from
+    one_call: bool = False
+    forced_call: bool = False
+    constrained: bool = False
+    continues_answer: bool = False
+
+
+@dataclass(frozen=True)
+class _Watch:
+    """The ways in which a call can begin at some place."""
+
+    sure: Sequence[Layout] = ()
+    tentative: Sequence[Layout] = ()  # only with the name of a real tool
+    commitments: Sequence[Layout] = ()  # beginnings of the sure ones
+
+
+def _layouts(texts: Sequence[str]) -> list[Layout]:
+    return [layout(text) for text in texts if text]
+
+
+class ReplyParser(Parser):
+    def __init__(self, expected: Expectation) -> None:
+        self._expected, self._format, self._calls = expected, expected.format, expected.format.calls
+        self.markup = self._format.markup
+        thoughts = self._format.thoughts
+        self._thought_openers = _layouts([text.rstrip() for text in thoughts.openers] if thoughts else ())
+        self._thought_closers = _layouts([text.rstrip() for text in thoughts.closers] if thoughts else ())
+        self._thoughts_repeat = bool(thoughts and thoughts.repeats)
+        self._scanner, self._code, self._watch = Scanner(), CodeSpans(), _Watch()
+        # Blank space is held until it is clear that an answer follows it, and not just a tag.
+        holds = not expected.continues_answer and (thoughts or expected.tools or expected.withheld)
+        self._blank: str | None = "" if holds else None
+        self._events: list[Content] = []
+        self._steps = self._read_all()
+        self.feed(expected.opening)
+
+    def keeps(self, control_token: str) -> bool:
+        return control_token in self.markup
+
+    def feed(self, text: str) -> list[Content]:
+        self._scanner.pending += text
+        next(self._steps)
+        self.inside_tag = bool(self._scanner.pending.strip())
+        events, self._events = self._events, []
+        return events
+
+    def finish(self) -> list[Content]:
+        self._scanner.closed = True
+        return self.feed("")
+
+    def call_opened_by(self, piece: str) -> str | None:
+        held = self._scanner.pending
+        if not held or self._code.inside:
+            return None
+        text = held + piece
+        for opening in (*self._watch.commitments, *self._watch.tentative):
+            start = opening.find(text)
+            found = None if start is None or start > len(held) else opening.match(text[start:])
+            if found and (opening in self._watch.commitments or found.fields.get("name") in self._expected.tools):
+                return held[start:]
+        return None
+
+    def _reason(self, text: str) -> None:
+        self._code.feed(text)
+        if text:
+            self._events.append(Reasoning(text))
+
+    def _answer(self, text: str) -> None:
+        self._code.feed(text)
+        if self._blank is not None and not text.strip():
+            self._blank += text
+            return
+        text, self._blank = (self._blank or "") + text, None
+        if self._expected.constrained and self.calls_read:
+            self._end_turn()
+        elif text and not self._expected.forced_call:
+            self._events.append(Text(text))
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._events.append(CallArguments(text))
+
+    def _end_turn(self) -> None:
+        self.turn_over = self.turn_over or not self._scanner.closed  # or else the reply has a reason already
+
+    def _read_all(self) -> Step[None]:
+        yield from self._read_start()
+        if self._expected.constrained and not (self._expected.forced_call or self.called_while_thinking):
+            yield from self._read_shaped_answer()
+        yield from self._read_answer()
+        while True:
+            self._scanner.pending = ""  # whatever follows the end of the turn is dropped
+            yield
+
+    def _read_start(self) -> Step[None]:
+        if self._blank is None or not self._thought_openers:
+            return
+        scanner = self._scanner
+        while (yield from scanner.peek()).isspace():
+            self._answer(scanner.take(1))
+        # Some models mark a reply with no thinking by the closing tag alone.
+        if found := (yield from scanner.match(*self._thought_openers, *self._thought_closers)):
+            self._blank = ""
+            yield from self._read_thinking() if found.layout in self._thought_openers else scanner.skip_spaces()
+
+    def _watch_for(self, *, thinking: bool) -> _Watch:
+        calls, expected = self._calls, self._expected
+        if not expected.tools and not expected.withheld:
+            return _Watch()
+        if thinking:
+            return _Watch(tentative=calls.openings(calls.openers))
+        commitments, weak = calls.commitments, calls.openings(calls.weak_openers)
+        return _Watch(calls.openings(calls.openers), weak, commitments) if expected.tools else _Watch(commitments, weak)
+
+    def _is_call(self, found: Found) -> bool:
+        name = found.fields.get("name")
+        is_known = name in self._expected.tools or name in self._expected.withheld
+        return not self._code.inside and (found.layout in self._watch.sure or is_known)
+
+    def _ends_in_markup(self) -> bool:
+        """Whether what is left at the reply's end is the start of a call or of a header, and not text."""
+        rest, watch = self._scanner.pending, self._watch
+        is_withheld = not self._expected.tools and len(rest.strip()) > 1 and self._scanner.ends_inside(watch.sure)
+        is_call = is_withheld or any(start.match(rest) for start in watch.commitments)
+        return self._scanner.closed and ((is_call and not self._code.inside) or bool(_CONTROL_TOKEN.match(rest)))
+
+    def _read_text(self, sink: Sink, markers: Sequence[Layout]) -> Step[Found | None]:
+        """Up to a marker or a call."""
+        scanner, openings = self._scanner, [*self._watch.sure, *self._watch.tentative]
+        while found := (yield from scanner.until([*openings, *markers], sink)):
+            if self.turn_over or (found.layout in markers and scanner.ends_inside(openings)):
+                break
+            if found.layout in markers or self._is_call(found):
+                scanner.take(found.size)
+                self._code = CodeSpans()
+                return found
+            sink(scanner.take(1))
+        sink("" if self._ends_in_markup() else scanner.pending)
+        scanner.pending = ""
+        return None
+
+    def _read_thinking(self) -> Step[None]:
+        scanner, self.thinking, self._watch = self._scanner, True, self._watch_for(thinking=True)
+        yield from scanner.skip_spaces()
+        if (yield from scanner.match(*self._thought_openers)):  # the prompt had it already
+            yield from scanner.skip_spaces()
+        ends = self._thought_closers + ([] if self._expected.constrained else _layouts([self._format.answer]))
+        found = yield from self._read_text(self._reason, ends)
+        self.thinking, self._watch = False, _Watch()
+        if found and found.layout not in ends:
+            self.called_while_thinking = True
+            yield from self._read_calls(found)
+        elif self._expected.constrained:
+            yield from scanner.run(_LINE_BREAKS)
+        else:
+            yield from scanner.skip_spaces()
+
+    def _read_shaped_answer(self) -> Step[None]:
+        """Under a schema or a grammar, a reply that doesn't begin with a call is all answer, whatever it spells."""
+        scanner, self._watch = self._scanner, self._watch_for(thinking=False)
+        openings = [*self._watch.sure, *self._watch.tentative] if self._expected.tools else []
+        if (found := (yield from scanner.sees(*openings))) and self._is_call(found):
+            return
+        yield from scanner.match(layout(self._format.answer))
+        if not self._ends_in_markup():
+            yield from scanner.until((), self._answer)
+
+    def _markers(self) -> list[Layout]:
+        markers = _layouts([*self._format.enders, self._format.answer, *self._format.skipped])
+        # A model that was cut short may write the closing tag that it was heading for.
+        if self._thoughts_repeat or self.thinking_was_cut or self.called_while_thinking:
+            closers = self._format.thoughts.closers if self._format.thoughts else ()
+            return [*self._thought_openers, *markers, *_layouts([text.strip() for text in closers])]
+        return markers
+
+    def _read_answer(self) -> Step[None]:
+        while not self.turn_over:
+            markers, self._watch = self._markers(), self._watch_for(thinking=False)
+            if not (found := (yield from self._read_text(self._answer, markers))):
+                break
+            self._blank = self._blank and ""
+            if found.layout not in markers:
+                yield from self._read_calls(found)
+            elif found.layout in _layouts(self._format.enders):
+                self._end_turn()
+                return
+            elif found.layout in self._thought_openers and self._thoughts_repeat:
+                yield from self._read_thinking()
+        if self._blank and not self.calls_read and not self.turn_over:
+            blank, self._blank = self._blank, None
+            self._answer(blank)
+
+    def _read_calls(self, head: Found) -> Step[None]:
+        """From after the first one's head, to after the closer."""
+        found: Found | None = head
+        self._blank = ""
+        while found:
+            self._watch = _Watch()
+            if not (yield from self._read_call(found)) or self._expected.one_call:
+                self._end_turn()
+                self._scanner.pending = ""
+                return
+            found = yield from self._read_to_next_call()
+
+    def _read_call(self, head: Found) -> Step[bool]:
+        tools = self._expected.tools
+        name = (head.fields.get("name") or (yield from read_name_behind(self._scanner))) if tools else None
+        if not name or (self._expected.withheld and name not in tools):
+            return False
+        self._events.append(CallStart(name))
+        call = OpenCall(tools.get(name) or Tool(name), self._scanner, self._add_arguments, self._calls)
+        if whole := (yield from self._calls.arguments.read(call)):
+            self._events.append(CallEnd())
+        self.calls_read += 1
+        return whole
+
+    def _read_to_next_call(self) -> Step[Found | None]:
+        calls, scanner = self._calls, self._scanner
+        self._watch = _Watch(calls.openings(calls.onward_leads), (), calls.onward_commitments)
+        remnants = [layout("·" + text) for text in (calls.tail, calls.closer, *calls.remnants, "}") if text]
+        while (found := (yield from scanner.match(*self._watch.sure, *remnants))) and found.layout in remnants:
+            pass
+        if not found and scanner.ends_inside([*self._watch.sure, *remnants]):
+            scanner.pending = ""
+        return found

@@ -1,0 +1,66 @@
+"""Reading primitives that wait for text."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from strata_cli.chat.markup.layout import Found, Layout
+
+Result = TypeVar("Result")
+Step = Generator[None, None, Result]
+Sink = Callable[[str], None]
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.pending = ""
+        self.closed = False
+
+    def take(self, count: int) -> str:
+        text, self.pending = self.pending[:count], self.pending[count:]
+        return text
+
+    def peek(self) -> Step[str]:
+        """The next character, or nothing at the end."""
+        while not self.pending and not self.closed:
+            yield
+        return self.pending[:1]
+
+    def skip_spaces(self) -> Step[None]:
+        while (yield from self.peek()).isspace():
+            self.pending = self.pending.lstrip()
+
+    def run(self, characters: re.Pattern[str]) -> Step[str]:
+        """Reads what a pattern such as [0-9]{0,4} matches."""
+        while (match := characters.match(self.pending)) and match.end() == len(self.pending) and not self.closed:
+            yield
+        return self.take(match.end() if match else 0)
+
+    def sees(self, *layouts: Layout) -> Step[Found | None]:
+        """The first of the layouts that comes next. It is not read."""
+        for layout in layouts:
+            while not self.closed and layout.is_begun(self.pending):
+                yield
+            if found := layout.match(self.pending):
+                return found
+        return None
+
+    def match(self, *layouts: Layout) -> Step[Found | None]:
+        if found := (yield from self.sees(*layouts)):
+            self.take(found.size)
+        return found
+
+    def ends_inside(self, layouts: Sequence[Layout]) -> bool:
+        return self.closed and any(layout.is_begun(self.pending) for layout in layouts)
+
+    def until(self, layouts: Sequence[Layout], sink: Sink) -> Step[Found | None]:
+        """Passes text on up to the first of the layouts, which is not read. Nor is one that the text ends inside."""
+        while (yield from self.peek()):
+            chances = (layout.first_chance(self.pending) for layout in layouts)
+            if size := min(chances, default=len(self.pending)):
+                sink(self.take(size))
+            elif (found := (yield from self.sees(*layouts))) or self.ends_inside(layouts):
+                return found
+            else:
+                sink(self.take(1))
+        return None

@@ -1,0 +1,54 @@
+"""Holds a reply to its grammars: the whole of it once the thinking is over, or each call from when it opens."""
+
+from functools import cached_property
+
+from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.types.request import Request
+from strata_cli.llama.context import Floats
+from strata_cli.llama.grammar import Constraint
+from strata_cli.llama.model import Model
+from strata_cli.llama.sampler import Sampler
+
+
+class Steering:
+    def __init__(self, request: Request, reply: Reply, model: Model) -> None:
+        self._reply, self._parser, self._model, self._call_grammar = reply, reply.parser, model, request.call_grammar
+        self._whole = model.grammars.compile(request.grammar, self._parser.markup) if request.grammar else None
+        self._call: Constraint | None = None
+        self._calls_before = 0  # the one that is being held
+        self._in_force: Constraint | None = None
+
+    @cached_property
+    def _any_call(self) -> Constraint:
+        return self._model.grammars.compile(self._call_grammar or "", self._parser.markup)
+
+    @property
+    def holds_whole_reply(self) -> bool:
+        return self._whole is not None and not self._parser.called_while_thinking
+
+    @property
+    def finished(self) -> bool:
+        return self._whole is not None and self._whole.finished
+
+    def _constraint_on(self, token: int) -> Constraint | None:
+        if self._calls_before != self._parser.calls_read:
+            self._call, self._calls_before = None, self._parser.calls_read
+        if self._call is None and self.holds_whole_reply and not self._parser.thinking:
+            return self._whole
+        # The token that opens a call may hold the start of its name too, so it is judged before it is taken.
+        if self._call is None and self._call_grammar:
+            begun = self._reply.call_opened_by(self._model.vocabulary.piece(token))
+            self._call = None if begun is None else self._any_call.after(begun)
+        return self._call
+
+    def choose(self, sampler: Sampler, logits: Floats) -> int:
+        """The model's own choice stands if it is allowed, so a mask is made only when it strays."""
+        token = sampler.sample(logits)
+        constraint = self._in_force = self._constraint_on(token)
+        if constraint is None or constraint.admits(token):
+            return token
+        return constraint.widened(sampler.sample(logits, constraint.allowed()))
+
+    def accept(self, token: int) -> None:
+        if self._in_force:
+            self._in_force.accept(token)
