@@ -104,13 +104,13 @@ class EngineOptions:
         le=64,
     )
     prefix_cache_mib: int | None = option(
-        None, "Engine", "N", "RAM for parked conversations. Default: what is spare, up to 4,096.", ge=0
+        None, "Engine", "N", "RAM for the prefix cache. Default: what is spare, up to 4,096.", ge=0
     )
     disk_cache_gib: float | None = option(
         None,
         "Engine",
         "G",
-        "Disk for saved conversations; 0 is off. Default: a tenth of what is free, up to 20.",
+        "Disk for the prefix cache; 0 is off. Default: a tenth of what is free, up to 20.",
         ge=0,
         le=2**20,
     )
