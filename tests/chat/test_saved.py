@@ -74,3 +74,34 @@ def test_a_newer_or_damaged_file_is_refused_and_left_as_it_is(store, home):
     with pytest.raises(StrataError, match="move it away"):
         ChatStore()
     assert (home / "chats.sqlite").read_bytes() == b"rubbish" * 999
+
+
+FIRST_RELEASE = """
+CREATE TABLE chats (id TEXT PRIMARY KEY, title TEXT NOT NULL, model TEXT NOT NULL, preferences TEXT NOT NULL,
+    updated REAL NOT NULL, revision INTEGER NOT NULL);
+CREATE TABLE entries (chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE, position INTEGER NOT NULL,
+    role TEXT NOT NULL, text TEXT NOT NULL, reasoning TEXT NOT NULL, ending TEXT, PRIMARY KEY (chat, position));
+CREATE TABLE pictures (chat TEXT NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,
+    FOREIGN KEY (chat, position) REFERENCES entries ON DELETE CASCADE);
+CREATE INDEX pictures_by_entry ON pictures (chat, position);
+INSERT INTO chats VALUES ('one', 'Hi', 'granite', '{"system": "Be brief.", "effort": "low", "temperature": 0.5,
+    "top_p": 0.9, "top_k": 3, "min_p": 0.1, "repeat_penalty": 1.1, "seed": 7, "max_tokens": 9, "stops": ["x"],
+    "first_entry": 1}', 1.0, 4);
+INSERT INTO entries VALUES ('one', 0, 'user', 'Hi', '', NULL), ('one', 1, 'assistant', 'Hello', 'Hm', 'max_tokens');
+INSERT INTO pictures VALUES ('one', 0, x'0102');
+PRAGMA user_version = 1;
+"""
+
+
+def test_chats_saved_by_the_first_release_open_whole(home):
+    home.mkdir()
+    with closing(sqlite3.connect(home / "chats.sqlite")) as database:
+        database.executescript(FIRST_RELEASE)
+    with closing(ChatStore()) as store:
+        chat = store.latest()
+    assert (chat.id, chat.model, chat.revision) == ("one", "granite", 4)
+    assert chat.preferences == Preferences("Be brief.", "low", 0.5, 0.9, 3, 0.1, 1.1, 7, 9, ("x",), 1)
+    assert [(e.role, e.text, e.reasoning, e.ending, [p.data for p in e.pictures]) for e in chat.entries] == [
+        ("user", "Hi", "", None, [b"\x01\x02"]),
+        ("assistant", "Hello", "Hm", FinishReason.MAX_TOKENS, []),
+    ]

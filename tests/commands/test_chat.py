@@ -74,7 +74,8 @@ def test_bad_input_gives_a_short_error(home, tiny, tmp_path):
 def test_however_it_ends_no_process_is_left(smol, how):
     process = start("chat", smol, "-p", "Write a very long story.", "--temperature", 0)
     process.stdout.read(1)
-    (engine,) = psutil.Process(process.pid).children()
+    children = psutil.Process(process.pid).children()
+    (engine,) = (child for child in children if "strata_cli.engine.core" in child.cmdline())
     endings = {
         "interrupt": lambda: process.send_signal(signal.SIGINT),
         "kill the program": process.kill,
@@ -84,7 +85,7 @@ def test_however_it_ends_no_process_is_left(smol, how):
     assert process.wait(10) != 0
     errors = process.stderr.read()
     assert "Traceback" not in errors and ("The engine stopped" in errors) == (how == "kill the engine")
-    eventually(lambda: is_gone(engine.pid), 5)
+    eventually(lambda: all(is_gone(child.pid) for child in children))
 
 
 def test_kernels_that_cannot_load_are_explained_and_done_without(tiny, tmp_path):
