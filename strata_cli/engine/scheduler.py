@@ -110,10 +110,12 @@ class Scheduler(Generic[S]):
         task.prefix = prefix
         task.reuse = task.reuse or _describe_reuse(task, offer, shared, known)
         landmarks = task.sequence.request.landmarks or [Landmark(len(task.prompt) - 1, 1)]
+        # A next turn leaves the last one in its reply, which says nothing of where other prompts will.
+        if not offer.continues and shared > task.computed + _WORTH_WAITING_FOR:
+            landmarks = [Landmark(shared, SEEN_TO_DIVERGE), *landmarks]
         self.store.expect(prefix, landmarks, shared)
         if self.store.takes_checkpoints:
-            spacing = max(LEAST_SPACING, self._limits.prefill)
-            task.stops = choose_stops([*landmarks, Landmark(shared, SEEN_TO_DIVERGE)], task.computed, spacing)
+            task.stops = choose_stops(landmarks, task.computed, max(LEAST_SPACING, self._limits.prefill))
         task.sequence.start(task.computed)
         return True
 

@@ -163,10 +163,9 @@ class PrefixStore:
             self.offloader.trim()
         return lacking <= 0
 
-    def expect(self, prefix: Prefix, landmarks: Sequence[Landmark], diverged_at: int) -> None:
+    def expect(self, prefix: Prefix, landmarks: Sequence[Landmark], shared: int) -> None:
         """Notes where prompts may leave the one that is about to be read. An earlier one's landmarks lapse."""
-        seen = [end for end, weight in prefix.branches.items() if weight == SEEN_TO_DIVERGE and end <= diverged_at]
-        seen += [diverged_at] * (diverged_at >= len(prefix.tokens) + NOT_WORTH_KEEPING)
+        seen = [end for end, weight in prefix.branches.items() if weight == SEEN_TO_DIVERGE and end <= shared]
         prefix.branches = dict.fromkeys(seen[-_MOST_SEEN_BRANCHES:], SEEN_TO_DIVERGE)
         prefix.branches |= {mark.position: mark.weight for mark in sorted(landmarks) if mark.weight}
         prefix.settled = max(mark.position for mark in landmarks)
