@@ -74,7 +74,9 @@ private:
     }
 
     cudaStream_t stream_of(Backend* backend) const {
-        check(cudaSetDevice(device_), "select the GPU");
+        int current = -1;  // selecting is slow on Windows, even if nothing changes
+        check(cudaGetDevice(&current), "select the GPU");
+        if (current != device_) check(cudaSetDevice(device_), "select the GPU");
         const auto& context = *static_cast<const CudaContextStart*>(backend->context);
         void* stream = context.name == backend->get_name(backend) ? context.streams[context.device][0] : nullptr;
         if (!stream) throw std::runtime_error("can't find the stream of ggml's CUDA backend");

@@ -93,6 +93,26 @@ void reorder(Graph& graph, const Block& block) {
     hoist_shared_expert(graph, block);
 }
 
+bool skip_if_unread(Graph& graph, const Block& block) {
+    Set dependent{block.nodes.back()};
+    const auto uses_of = [&](const Tensor* node) { return graph.use_counts[hash_slot(graph.visited_hash_set, node)]; };
+    int unread = uses_of(block.nodes.back());
+    for (int index = block.last + 1; index < graph.n_nodes; ++index) {
+        const Tensor* node = graph.nodes[index];
+        const auto reads = std::count_if(std::begin(node->src), std::end(node->src),
+                                         [&](const Tensor* read) { return dependent.count(read); });
+        unread -= int(reads);
+        if (!reads || !api().bytes_of(node)) continue;
+        const bool writes_elsewhere = node->view_src && !dependent.count(node->view_src);
+        if (node->flags & ggml::kFlagOutput || writes_elsewhere || node->op == Op::MulMatId) return false;
+        dependent.insert(node);
+        unread += uses_of(node);
+    }
+    if (unread || !block.closed) return false;
+    for (Tensor* node : block.nodes) node->flags &= ~ggml::kFlagCompute;
+    return true;
+}
+
 int first_reader(const Graph& graph, const Block& block, int end) {
     const Set result{block.nodes.back()};
     const auto reads = [&](const Tensor* node) { return reads_any(node, result); };

@@ -30,6 +30,9 @@ std::vector<Block> find_blocks(const Graph& graph, const FindLayer& layer_of);
 // while the CPU works.
 void reorder(Graph& graph, const Block& block);
 
+// Keeps a block from running if its results lead only to empty tensors. Returns whether they do.
+bool skip_if_unread(Graph& graph, const Block& block);
+
 // The first node after the block that reads its result, or `end`.
 int first_reader(const Graph& graph, const Block& block, int end);
 

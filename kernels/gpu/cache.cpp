@@ -1,5 +1,6 @@
 #include "gpu/cache.h"
 
+#include <functional>
 #include <utility>
 
 namespace strata::gpu {
@@ -14,9 +15,10 @@ size_t least_bytes(Layers first, Layers end) {
     return bytes;
 }
 
+// A draft head's layer can be several times as large as the model's, and is never staged.
 size_t largest_layer(const std::deque<Layer>& layers) {
     size_t bytes = 0;
-    for (const Layer& layer : layers) bytes = std::max(bytes, layer.bytes_for(layer.experts));
+    for (const Layer& layer : layers) bytes = std::max(bytes, layer.is_heads() ? 0 : layer.bytes_for(layer.experts));
     return bytes;
 }
 
@@ -57,12 +59,15 @@ Layer* Cache::layer_of(const Tensor* weights) {
     return found == layers_.end() ? nullptr : &*found;
 }
 
-// The last layer, which is the draft head's if there is one, stays out of the tail: it runs between the model's
-// batches.
+// A draft head's layers come last, and stay out of the tail: they run between the model's batches.
 void Cache::lay_out() {
     forget_all();
-    const double tail_share = double(tail_.size) / double(tail_.size + budget_.own + 1);
-    auto middle = layers_.begin() + std::min<size_t>(std::lround(tail_share * layers_.size()), layers_.size() - 1);
+    const auto heads = std::find_if(layers_.begin(), layers_.end() - 1, std::mem_fn(&Layer::is_heads));
+    const auto add_bytes = [](double bytes, const Layer& layer) { return bytes + layer.bytes_for(layer.experts); };
+    double room = std::accumulate(layers_.begin(), layers_.end(), 0.0, add_bytes);
+    room *= double(tail_.size) / double(tail_.size + budget_.own + 1);
+    auto middle = layers_.begin();
+    while (middle != heads && room > add_bytes(0, *middle) / 2) room -= add_bytes(0, *middle++);
     while (least_bytes(layers_.begin(), middle) > tail_.size) --middle;
     divide(tail_, layers_.begin(), middle);
     divide({memory_.data(), std::max(budget_.own, least_bytes(middle, layers_.end()))}, middle, layers_.end());

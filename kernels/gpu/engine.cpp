@@ -33,6 +33,8 @@ void Engine::optimize(Backend* backend, Graph& graph, const OptimizeParameters& 
     surveys_.erase(backend);
     if (backend == lender_) cache_.swapper().drain();  // the graph's inputs may be put where a swap is going
     for (const Block& block : blocks_in(graph)) {
+        // A head reads every token of a prompt for the sake of its KV cache alone.
+        if (block.layer->is_heads() && skip_if_unread(graph, block)) continue;
         reorder(graph, block);
         // This changes no lifetime, but it adds a node. ggml's allocator then plans a short batch afresh, at the start
         // of the buffer, where it would have kept the scattered places that it found for the longest.
@@ -78,7 +80,10 @@ Engine::Split& Engine::split_of(Backend* backend, const Graph& graph) {
         survey.is_done = backend == lender_ || !split.blocks.empty();
     }
     const auto can_copy = [&](const Block& block) { return HostBlock::can_copy(graph, block); };
-    split.is_staged = survey.is_long || !std::all_of(split.blocks.begin(), split.blocks.end(), can_copy);
+    const bool is_divisible = std::all_of(split.blocks.begin(), split.blocks.end(), can_copy);
+    const bool is_heads = !split.blocks.empty() && split.blocks[0].layer->is_heads();
+    if (is_heads && !is_divisible) throw std::runtime_error("the draft head's experts can't be divided; try --spec 0");
+    split.is_staged = !is_heads && (survey.is_long || !is_divisible);
     if (!split.blocks.empty()) api().synchronize(backend);  // which also makes ggml create its stream
     return survey.splits[graph.uid] = std::move(split);
 }

@@ -22,7 +22,7 @@ namespace strata::gpu {
 
 constexpr int kMostStacks = 3;  // gate, up and down
 constexpr int kMostInputs = 6;
-constexpr int kMostRoutes = 8192;
+constexpr int kMostRoutes = 16384;
 constexpr int kMostFetches = 32;
 constexpr int kBlocksPerMove = 8;
 constexpr size_t kPadding = 1024;  // ggml's kernels read up to 512 values past a stack, and they must be finite
@@ -57,10 +57,10 @@ struct alignas(16) Chunk {
 // What the other side of the bus writes must be read past every cache.
 #ifdef __CUDACC__
 
-__device__ inline uint32_t acquire(const uint32_t* flag) {
-    const uint32_t value = *static_cast<const volatile uint32_t*>(flag);
+__device__ inline bool shows(const uint32_t* flag, uint32_t value) {
+    if (*static_cast<const volatile uint32_t*>(flag) != value) return false;
     __threadfence_system();
-    return value;
+    return true;
 }
 __device__ inline void release(uint32_t* flag, uint32_t value) {
     __threadfence_system();
@@ -83,8 +83,8 @@ __device__ inline void rest(uint64_t) {}
 
 #else
 
-inline uint32_t acquire(const uint32_t* flag) {
-    return reinterpret_cast<const std::atomic<uint32_t>*>(flag)->load(std::memory_order_acquire);
+inline bool shows(const uint32_t* flag, uint32_t value) {
+    return reinterpret_cast<const std::atomic<uint32_t>*>(flag)->load(std::memory_order_acquire) == value;
 }
 inline void release(uint32_t* flag, uint32_t value) {
     reinterpret_cast<std::atomic<uint32_t>*>(flag)->store(value, std::memory_order_release);
@@ -149,9 +149,10 @@ struct Exchange {
 
     STRATA_DEVICE bool await(const uint32_t* flag) const {
         if (fresh(&routes->late)) return false;
-        const uint64_t start = nanoseconds();
-        while (acquire(flag) != number) {
+        for (const uint64_t start = nanoseconds();;) {
+            // The clock first: a kernel that another program has kept off the GPU must look again before it gives up.
             const uint64_t waited = nanoseconds() - start;
+            if (shows(flag, number)) return true;
             if (waited >= patience) {
                 routes->late = 1;
                 release(&mailbox->late, 1);
@@ -159,7 +160,6 @@ struct Exchange {
             }
             rest(waited);
         }
-        return true;
     }
 };
 

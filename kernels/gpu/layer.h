@@ -22,13 +22,15 @@ struct Layer {
     Layer(int number, int used, const std::vector<float>& profile)
         : number(number), experts(int(profile.size())), used(used), table(profile) {}
 
-    int number;  // under which its routes are counted, or -1
+    int number;  // under which its routes are counted, or -1 in a draft head
     int experts, used;
     std::vector<Stack> stacks;
     SlotTable table;
     uint8_t* start = nullptr;  // of its slots
     int slots = 0;
     bool filled = false;
+
+    bool is_heads() const { return number < 0; }
 
     // On the GPU, stacks of `count` matrices follow one another, each with its padding.
     size_t stack_offset(size_t stack, int count) const {

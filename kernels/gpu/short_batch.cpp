@@ -75,6 +75,7 @@ void ShortBatches::launch(Backend* backend, const Graph& graph, Step& step, uint
     const Tensor *ids = block.ids, *result = block.nodes.back();
     const int used = block.used(), tokens = block.tokens(), stride = int(ids->nb[1] / sizeof(int32_t));
 
+    driver.is_idle(backend);  // Windows holds launches back until it is asked
     run_piece(compute_, backend, graph, step.before);
     Post post{exchange, static_cast<const int32_t*>(ids->data), mailbox_.ids, stride, used, tokens, {}};
     std::copy(step.host.inputs().begin(), step.host.inputs().end(), post.inputs);
@@ -122,8 +123,8 @@ void ShortBatches::feed(Backend* backend, const Graph& graph, Program& program, 
 
 bool ShortBatches::await_post(uint32_t number) {
     for (const uint64_t start = nanoseconds();; rest(nanoseconds() - start)) {
-        const bool hopeless = stream_ended_ || acquire(&mailbox_.late);
-        if (acquire(&mailbox_.posted) == number) return true;
+        const bool hopeless = stream_ended_ || shows(&mailbox_.late, 1);
+        if (shows(&mailbox_.posted, number)) return true;
         if (hopeless) return false;
     }
 }
@@ -169,7 +170,7 @@ bool ShortBatches::withhold(const Block& block, const std::vector<Move>& fetches
 void ShortBatches::answer(const Program& program, uint32_t number) {
     executor_.set_threads(settings_.threads);
     for (const Step& step : program.steps) {
-        if (!await_post(++number)) return report_.fail(acquire(&mailbox_.late) ? "" : "heard nothing from the GPU");
+        if (!await_post(++number)) return report_.fail(shows(&mailbox_.late, 1) ? "" : "heard nothing from the GPU");
         const bool any_on_cpu = withhold(step.block, order(step.block, number));
         if (any_on_cpu && executor_.compute(step.host.graph(), ggml::state().thread_pool) != Status::Success) {
             throw std::bad_alloc();
@@ -193,7 +194,7 @@ void ShortBatches::run(Backend* backend, const Graph& graph, Program& program) {
     note_progress(blocks_run_);
     feeding.get();
     api().synchronize(backend);
-    if (!acquire(&mailbox_.late)) return;
+    if (!shows(&mailbox_.late, 1)) return;
     report_.fail("took so long over its experts on the CPU that the GPU gave up waiting");
     release(&mailbox_.late, 0);
     routes_.clear({routes_.data(), sizeof(Routes)});

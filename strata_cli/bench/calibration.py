@@ -18,7 +18,3 @@ def calibrate(spec: ModelSpec, reporter: Reporter) -> Calibration:
 def describe(result: Calibration) -> str:
     lines = [f"{trial.tokens_per_second:8.1f} tok/s  {flags(trial)}" for trial in result.trials]
     return "\n".join([*lines, f"Remembered for this machine and model: {flags(result)}"])
-
-
-def calibrated(spec: ModelSpec, reporter: Reporter) -> ModelSpec:
-    return spec

@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from strata_cli.base.errors import EngineError
+from strata_cli.llama.context import Context
 from strata_cli.llama.expert_tiers import ExpertReadError
 from strata_cli.llama.kernels import Kernels
+from strata_cli.llama.library import llama
 from strata_cli.packs.header import TensorInfo, read_header
 from strata_cli.planning.plan import DISK, RAM, SHORT_BATCH, Part, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR
@@ -58,6 +60,7 @@ class GpuEngine:
         self._spec, self._plan, self._native = spec, plan, kernels.handle
         self._devices = dict(zip(plan.gpus, devices, strict=True))
         self._native.strata_gpu_buffer_type.restype = ctypes.c_void_p
+        self._context: Context | None = None
         self._unpinned_before = self.counters()["gpu_unpinned_bytes"]
         self.tune(Tuning(plan.pcie_frac, spec.options.adapt_swaps, plan.threads))
         # With it, ggml spreads a graph over several streams, and expects to be given the graph whole.
@@ -140,7 +143,13 @@ class GpuEngine:
             held.update((layer, int(expert)) for expert in np.argsort(-np.array(counts, float), kind="stable")[:count])
         return lambda layer, expert: (layer, expert) in held
 
+    def follow(self, context: Context) -> None:
+        """Has the misses computed by as many threads as the context has, which is fewer on a busy machine."""
+        self._context = context
+
     def check(self) -> None:
+        if self._context and (threads := llama.llama_n_threads(self._context.handle)) != self.tuning.threads:
+            self.tune(replace(self.tuning, threads=threads))
         if problem := self._call("strata_gpu_take_failure"):
             is_read = problem.startswith("can't read")
             advice = "Check the drive, and run `strata models verify`." if is_read else "Try again."

@@ -127,7 +127,8 @@ class GpuStart:
         undo.callback(engine.close)
         engine.open(loaded.tiers.profile)
         loaded.tiers.gpu, loaded.tiers.gpu_engine = engine, "strata"
-        return loaded.open(undo)
+        engine.follow(context := loaded.open(undo))
+        return context
 
     def _open_checked(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
         start = time.monotonic()

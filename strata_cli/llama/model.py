@@ -49,7 +49,9 @@ class Model:
         self.kernels = self._load_kernels()
         machine, self._devices = find_devices(self._library, spec.options.rpc)
         self._gpus = machine.gpu_descriptions
-        self._pool = ThreadPool(self._library, self.kernels, spec.options.threads or machine.cores)
+        self._pool = ThreadPool(
+            self._library, self.kernels, spec.options.threads or machine.cores, fixed=bool(spec.options.threads)
+        )
         self._spec = with_usable_head(spec)
         if self._spec.head_problem:
             self._notices.append(f"No draft head: {self._spec.head_problem}.")

@@ -10,6 +10,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.bench.gpu_check import check_gpu, describe, fitting_geometry
 from strata_cli.bench.shaped_model import Geometry
+from strata_cli.llama.gpu_records import GpuRecords
 from strata_cli.planning.machine import Gpu, Machine
 from tests.support import gpu_scenes
 from tests.support.engines import spec_of
@@ -58,8 +59,6 @@ def test_a_failed_self_check_falls_back_says_so_and_is_remembered(gpu, noise, mo
     monkeypatch.delenv("TEST_GPU_FAULT")
     for said in (first, chat(noise, "--expert-engine", "strata")):
         assert "failed its self-check" in said and words in said and "llama.cpp's GPU cache" in said
-    succeeds("bench", noise, *SMALL, "--calibrate")
-    assert "Strata's GPU cache" in chat(noise, "--expert-engine", "strata")
 
 
 def test_a_self_check_that_hangs_ends_the_process_and_is_remembered(gpu, noise, monkeypatch):
@@ -70,12 +69,14 @@ def test_a_self_check_that_hangs_ends_the_process_and_is_remembered(gpu, noise, 
 
 
 def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(gpu, noise, home):
+    records = GpuRecords(spec_of(noise), ("Strata's test device",))
     assert "Calibrated for this machine" in chat(noise)
     (first,) = json.loads((home / "calibration.json").read_text())["results"].values()
     assert {trial["engine"] for trial in first["trials"]} == {"llama", "strata"}
+    records.note_check("it once failed")
     result = json.loads(succeeds("bench", noise, *SMALL, "--calibrate", "--json").stdout)
     again, whose = chat(noise), {"strata": "Strata's", "llama": "llama.cpp's"}[result["engine"]]
-    assert len(result["trials"]) == 10 and "Calibrated" not in again
+    assert len(result["trials"]) == 10 and "Calibrated" not in again and records.check_problem() == ""
     assert f"--pcie-frac {result['pcie_frac']:g}" in again and f"{whose} GPU cache" in again
 
 

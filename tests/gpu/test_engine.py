@@ -14,6 +14,7 @@ from tests.support.families import FAMILIES, write_family
 from tests.support.gpu_scenes import play
 from tests.support.logits import logits_of, logits_of_each
 from tests.support.program import ROOT
+from tests.support.tiny import CHAIN, write_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -123,6 +124,14 @@ def test_the_cache_takes_in_the_compute_buffer_and_the_plan_is_within_a_tenth(gp
     peak, plan = play(gpu_scenes.peak_and_plan, spec, (1, 1024, 1, 200, 1))
     assert plan.in_stream and 0 < plan.lent["TestGPU0"] < plan.size(Part.EXPERT_CACHE)
     assert peak == pytest.approx(plan.total("TestGPU0"), rel=0.1)
+
+
+def test_a_separate_heads_experts_are_cached_and_are_not_run_for_a_prompt(gpu, tmp_path):
+    model, head = write_tiny(tmp_path, "qwen4exp", chain=True)
+    for_prompt, for_guesses, guesses = play(
+        gpu_scenes.head_at_work, on_gpu(model, mtp=head, prefill=2048, max_context=2048)
+    )
+    assert for_prompt == 0 < for_guesses and guesses == CHAIN[501 % len(CHAIN) :][:3]
 
 
 def test_a_late_cpu_fails_the_step_and_the_next_is_right(gpu, noise):

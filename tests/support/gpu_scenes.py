@@ -5,9 +5,12 @@ import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 
 import numpy as np
 import psutil
+
+from tests.support.tiny import CHAIN
 
 
 def play(scene, *arguments):
@@ -61,6 +64,21 @@ def peak_and_plan(spec, sizes):
     for size in sizes:
         loaded.step(size)
     return _device().test_gpu_take_peak(0), loaded.model.plan
+
+
+def head_at_work(spec):
+    """The bytes that go to the GPU while the head reads a long prompt, and the head's first guesses after it."""
+    from strata_cli.llama.context import Chunk
+
+    model = _Loaded(spec).model
+    chunks = [Chunk(0, 0, model.vocabulary.encode((CHAIN * 9)[:500]), 1)]
+    model.context.decode(chunks)
+    before = model.tiers.counters()["gpu_bytes"]
+    model.head.mirror(chunks)
+    read = model.tiers.counters()["gpu_bytes"]
+    guesses = [token for token, _ in islice(model.head.guesses(0, 500, ord(CHAIN[500 % len(CHAIN)])), 3)]
+    model.tiers.after_step()
+    return read - before, model.tiers.counters()["gpu_bytes"] - read, model.vocabulary.decode(guesses)
 
 
 def late_step(spec):
