@@ -256,3 +256,21 @@ def test_without_a_key_foreign_pages_are_refused_and_with_one_it_is_required(mod
             == status(locked, x_api_key="sesame")
             == 200
         )
+
+
+@pytest.mark.parametrize(
+    ("options", "let_in", "kept_out"),
+    [
+        ({}, ["app://obsidian.md", "tauri://localhost", "vscode-webview://1a", "http://tauri.localhost"], ["file://"]),
+        ({"allow_origin": "https://a.example"}, ["https://a.example"], ["https://a-example", "https://a.example.b"]),
+        ({"allow_origin": "*"}, ["https://b.example"], []),
+    ],
+)
+def test_desktop_apps_and_named_pages_pass_the_preflight_and_no_others(model, options, let_in, kept_out):
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    with scripted_server(model, **options) as http:
+        for origin in let_in + kept_out:
+            preflight = http.options("/v1/completions", headers={"origin": origin, **asking})
+            for reply in (preflight, http.post("/v1/completions", json={"prompt": "a"}, headers={"origin": origin})):
+                allowed = reply.headers.get("access-control-allow-origin")
+                assert (reply.is_success, allowed) == ((True, origin) if origin in let_in else (False, None))

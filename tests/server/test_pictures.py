@@ -2,30 +2,25 @@ import base64
 import io
 import json
 import shutil
+import struct
+import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.pictures import Picture
+from tests.support.bodies import picture_part, png
 from tests.support.program import serving, succeeds
 
 QUESTION = "What colour is this picture? Answer with one word."
 
 
-def png(colour, size=(64, 64), mode="RGB"):
-    Image.new(mode, size, colour).save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
-
-
 def ask(server, api, data):
-    encoded = base64.b64encode(data).decode()
-    url, text = f"data:image/png;base64,{encoded}", {"type": "text", "text": QUESTION}
-    image = {
-        "chat/completions": {"type": "image_url", "image_url": {"url": url}},
-        "messages": {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}},
-        "responses": {"type": "input_image", "image_url": url},
-    }[api]
+    image = picture_part(api.split("/")[0], base64.b64encode(data).decode())
+    text = {"type": "text", "text": QUESTION}
     messages = [{"role": "user", "content": [image, text]}]
     return server.post(f"/v1/{api}", messages=messages, input=messages, max_tokens=12, max_output_tokens=12)
 
@@ -95,3 +90,56 @@ def test_transparency_is_white_and_size_is_limited():
     assert Picture(png((0, 0, 0, 0), (1, 1), "RGBA")).pixels() == (1, 1, b"\xff\xff\xff")
     with pytest.raises(RequestError, match="20 MB"):
         Picture(bytes(20 * 10**6 + 1))
+
+
+def raw_png(depth, colour_type, row, **chunks):
+    """Of two pixels."""
+    header = struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0)
+    named = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"\0" + row), "IEND": b""}
+    bodies = (name.encode() + data for name, data in named.items())
+    return b"\x89PNG\r\n\x1a\n" + b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)
+
+
+def saved(image, kind, **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("data", "greys"),
+    [
+        (raw_png(16, 0, b"\x40\x40\x80\x80"), (64, 128)),
+        (raw_png(16, 0, b"\x40\x40\x80\x80", tRNS=b"\x80\x80"), (64, 255)),
+        (raw_png(16, 4, b"\x40\x40\xff\xff\x80\x80\0\0"), (64, 255)),
+        (raw_png(16, 2, b"\x40" * 6 + b"\x80\x01" * 3, tRNS=b"\x80\x01" * 3), (64, 255)),
+        (raw_png(16, 6, b"\x40" * 6 + b"\xff\xff" + bytes(8)), (64, 255)),
+        (raw_png(4, 0, b"\x12", tRNS=b"\0\x02"), (17, 255)),
+        (raw_png(2, 0, b"\x60", tRNS=b"\0\x02"), (85, 255)),
+        (raw_png(1, 0, b"\x40"), (0, 255)),
+        (raw_png(8, 3, b"\0\x01", PLTE=b"\x40" * 3 + bytes(3), tRNS=b"\xff\x80"), (64, 127)),
+        (raw_png(8, 0, b"\x40\x80", eXIf=b"MM\0*\xff\xff\xff\xff"), (64, 128)),
+        (saved(Image.new("CMYK", (2, 1), (0, 0, 0, 255)), "JPEG"), (0, 0)),
+    ],
+    ids=lambda value: "",
+)
+def test_odd_files_give_the_pixels_of_plain_ones(data, greys):
+    assert Picture(data).pixels() == (2, 1, bytes(grey for grey in greys for _ in range(3)))
+
+
+def test_a_photo_is_turned_upright():
+    (exif := Image.Exif())[0x0112] = 6
+    photo = Picture(saved(Image.new("RGB", (4, 2)), "JPEG", exif=exif))
+    assert photo.size() == photo.pixels()[:2] == (2, 4)
+
+
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP"]), st.integers(0, 999), st.binary(min_size=1, max_size=2))
+def test_a_damaged_picture_that_passes_the_check_can_be_read(kind, place, patch):
+    data = bytearray(saved(Image.new("RGB", (4, 3), "teal"), kind))
+    data[place % len(data) : place % len(data) + len(patch)] = patch
+    picture = Picture(bytes(data))
+    try:
+        width, height = picture.size()
+    except RequestError as error:
+        assert "damaged" in str(error) or "megapixels" in str(error)
+    else:
+        assert len(picture.pixels()[2]) == width * height * 3

@@ -1,0 +1,316 @@
+"""What becomes of each field and each kind of content, from a body's bytes to the reply's, with no server between."""
+
+import base64
+import json
+import re
+import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from anthropic.types.beta import message_create_params
+from hypothesis import given, settings
+from openai.types import completion_create_params as completion_params
+from openai.types.chat import completion_create_params as chat_params
+from openai.types.responses import response_create_params
+
+from strata_cli.base.errors import RequestError
+from strata_cli.server.apis.shapes import SHAPE_FIELDS
+from strata_cli.server.apis.unsupported import UNSUPPORTED
+from strata_cli.server.errors import ApiError
+from strata_cli.server.guards import parse_body
+from tests.support.bodies import APIS, BODIES, answer, picture_part, png
+from tests.support.scripted import ScriptedModel
+from tests.support.tiny import THINKING_CHATML
+
+CHAT, COMPLETIONS, MESSAGES, RESPONSES = APIS
+TALKING = (CHAT, MESSAGES, RESPONSES)
+HELLO = [{"role": "user", "content": "Hello"}]
+HUE = {"type": "object", "properties": {"hue": {"enum": ["teal"]}}, "required": ["hue"]}
+PDF = base64.b64encode(b"%PDF-1.4").decode()
+RED = base64.b64encode(png("red")).decode()
+
+
+def ask(api, history=HELLO, says="Hi", sees=True, **fields):
+    model = ScriptedModel(says)
+    model.engine.info.sees_pictures = sees
+    given = {COMPLETIONS: {"prompt": "Hello"}, RESPONSES: {"input": history}}.get(api, {"messages": history})
+    reply, events = answer(model, api, json.dumps(given | fields).encode())
+    return SimpleNamespace(
+        reply=reply, events=events, prompt=model.engine.prompts[-1], request=model.engine.requests[-1]
+    )
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def tool(api, name, **extra):
+    if api == MESSAGES:
+        return {"name": name, "description": f"About {name}", "input_schema": HUE, **extra}
+    fields = {"name": name, "description": f"About {name}", "parameters": HUE, **extra}
+    return {"type": "function", **({"function": fields} if api == CHAT else fields)}
+
+
+def step(api, result, name="find"):
+    if api == MESSAGES:
+        return [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": name, "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": result}]},
+        ]
+    if api == RESPONSES:
+        return [
+            {"type": "function_call", "call_id": "c", "name": name, "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "c", "output": result},
+        ]
+    made = {"id": "c", "function": {"name": name, "arguments": "{}"}}
+    return [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": "c", "content": result}]
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_every_spelling_of_a_shape_reaches_the_grammar(api):
+    wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": HUE}}
+    formats = [wrapped, {"type": "json_schema", "json_schema": HUE}, {"type": "json_object", "schema": HUE}]
+    for fields in [
+        *({"response_format": each} for each in formats),
+        *({name: HUE} for name in ("json_schema", "guided_json", "response_schema", "format")),
+        *({name: 'root ::= "teal"'} for name in ("grammar", "guided_grammar", "ebnf")),
+        *({name: {"format": {"type": "json_schema", "schema": HUE}}} for name in ("text", "output_config")),
+        *({"structured_outputs": each} for each in ({"json": HUE}, {"regex": "teal"}, {"choice": ["teal"]})),
+        {"output_format": {"type": "json_schema", "schema": HUE}},
+        {"guided_json": json.dumps(HUE)},
+        {"guided_regex": "teal", "response_format": {"type": "json_object"}},
+        {"guided_choice": ["teal"]},
+    ]:
+        assert "teal" in ask(api, **fields).request.grammar, fields
+    assert ask(api, grammar="", response_format={"type": "text"}, json_schema=None).request.grammar is None
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_what_is_not_honoured_is_refused_by_name_unless_it_asks_for_nothing(api):
+    names = UNSUPPORTED.keys() - APIS[api].Body.model_fields.keys()
+    for name in names:
+        with pytest.raises(RequestError, match=f"^{name} isn't supported"):
+            ask(api, **{name: 7})
+    assert ask(api, **{name: (*UNSUPPORTED[name][0], None)[0] for name in names}).reply
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "words"),
+    [
+        (CHAT, {"grammar": 'root ::= "a"', "json_schema": HUE}, "json_schema and grammar"),
+        (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format.type"),
+        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        (CHAT, {"guided_json": "{"}, "guided_json must be"),
+        (COMPLETIONS, {"json_schema": {"not": {}}}, "json_schema can't be enforced"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 256}, "repeat_last_n"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "web_search is a hosted"),
+        (CHAT, {"tools": [{"type": "function", "name": "f"}]}, 'inside a "function"'),
+        (RESPONSES, {"tools": [tool(CHAT, "f")]}, "has no name"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search is a hosted"),
+        (RESPONSES, {"tools": [tool(RESPONSES, "f"), {"type": "mcp"}], "tool_choice": {"type": "mcp"}}, "mcp is a hos"),
+        (RESPONSES, {"tools": [tool(RESPONSES, "f"), {"type": "local_shell"}]}, "built-in tool local_shell"),
+        (MESSAGES, {"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]}, "web_fetch is a hosted"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "built-in tool bash_20250124"),
+        (MESSAGES, {"tools": [tool(MESSAGES, f"f{n}") for n in range(1025)]}, "1,024 tools"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_their_cause(api, fields, words):
+    with pytest.raises(RequestError, match=words):
+        ask(api, **fields)
+
+
+def test_other_servers_names_for_sampling_and_length():
+    fields = {"n_predict": 1, "repetition_penalty": 1.5, "logit_bias": [[7, False], [8, 2]], "stop_sequences": ["x"]}
+    request = ask(CHAT, **fields).request
+    assert (request.max_tokens, request.stops, request.sampling.repeat_penalty) == (1, ["x"], 1.5)
+    assert request.sampling.logit_bias == {7: float("-inf"), 8: 2}
+
+
+@pytest.mark.parametrize("api", TALKING)
+def test_a_hosted_tool_beside_the_clients_own_is_skipped(api):
+    prompt = ask(api, tools=[{"type": "web_search", "name": "web_search"}, tool(api, "find")]).prompt
+    assert "About find" in prompt and "web_search" not in prompt
+
+
+@pytest.mark.parametrize("api", [CHAT, RESPONSES])
+def test_allowed_tools_narrow_the_calls_and_leave_the_prompt_alone(api):
+    tools = [tool(api, "erase"), tool(api, "list")]
+    allowed = {"mode": "required", "tools": tools[1:]}
+    choice = {"type": "allowed_tools", **({"allowed_tools": allowed} if api == CHAT else allowed)}
+    narrowed = ask(api, tools=tools, tool_choice=choice)
+    assert narrowed.prompt == ask(api, tools=tools).prompt
+    assert "list" in narrowed.request.grammar and "erase" not in narrowed.request.grammar
+
+
+def test_a_custom_tool_gets_bare_text_and_its_calls_can_be_sent_back():
+    says = call("edit", diff="-a\n+b")
+    chat = ask(CHAT, says=says, tools=[{"type": "custom", "custom": {"name": "edit"}}])
+    message = chat.reply["choices"][0]["message"]
+    pieces = [piece["custom"] for event in chat.events for piece in event["choices"][0]["delta"].get("tool_calls", ())]
+    assert message["tool_calls"][0]["custom"] == {"name": "edit", "input": "-a\n+b"} == pieces[0] | pieces[1]
+    assert '"input": "-a\\n+b"' in ask(CHAT, [*HELLO, message, *HELLO]).prompt
+    assert ask(RESPONSES, says=says, tools=[{"type": "custom", "name": "edit"}]).reply["output"][0]["input"] == "-a\n+b"
+
+
+def test_the_older_functions_are_answered_in_their_own_form():
+    asked = ask(CHAT, says=call("f", hue="teal") * 2, functions=[tool(CHAT, "f")["function"]])
+    (choice,) = asked.reply["choices"]
+    assert choice["message"]["function_call"] == {"name": "f", "arguments": '{"hue": "teal"}'}
+    assert choice["finish_reason"] == asked.events[-1]["choices"][0]["finish_reason"] == "function_call"
+    history = [*HELLO, choice["message"], {"role": "function", "name": "f", "content": "Painted"}]
+    assert re.search("teal.*Painted", ask(CHAT, history).prompt, re.DOTALL)
+
+
+def test_a_deferred_tool_is_defined_where_it_is_first_referenced_and_can_then_be_called():
+    tools = [tool(MESSAGES, "find"), *(tool(MESSAGES, name, defer_loading=True) for name in ("deploy", "unused"))]
+    found = step(MESSAGES, [{"type": "tool_reference", "tool_name": "deploy"}])
+    first, later = ask(MESSAGES, tools=tools[:1]), ask(MESSAGES, HELLO + found * 2, call("deploy"), tools=tools)
+    assert later.prompt.startswith(first.prompt) and later.reply["content"][0]["name"] == "deploy"
+    assert (later.prompt.count("About deploy"), later.prompt.count("About unused")) == (1, 0)
+    hosted_search = {"type": "tool_search_tool_bm25", "name": "tool_search_tool_bm25"}
+    assert "About unused" in ask(MESSAGES, tools=[*tools, hosted_search]).prompt
+    assert "About unused" in ask(MESSAGES, tools=tools, tool_choice={"type": "tool", "name": "unused"}).prompt
+
+
+def test_a_clients_tool_search_loads_tools_on_responses():
+    tools = [{"type": "tool_search", "execution": "client"}]
+    first = ask(RESPONSES, says=call("tool_search", query="ship"), tools=tools)
+    (search,) = first.reply["output"]
+    assert (search["type"], search["arguments"]) == ("tool_search_call", {"query": "ship"})
+    found = [{"type": "namespace", "name": "ci", "tools": [tool(RESPONSES, "deploy", defer_loading=True)]}]
+    history = [*HELLO, search, {"type": "tool_search_output", "call_id": search["call_id"], "tools": found}]
+    later = ask(RESPONSES, history, call("ci__deploy"), tools=tools)
+    assert later.prompt.startswith(first.prompt) and "About deploy" in later.prompt
+    assert [(item["namespace"], item["name"]) for item in later.reply["output"]] == [("ci", "deploy")]
+
+
+def unreadable_parts(api):
+    files = {
+        CHAT: {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{PDF}"}},
+        MESSAGES: {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": PDF}},
+        RESPONSES: {"type": "input_file", "filename": "a.pdf", "file_id": "file_1"},
+    }
+    return {
+        "A PDF can't": files[api],
+        "damaged": picture_part(api, RED[:120]),
+        "base64": picture_part(api, "not base64!"),
+        "fetches no URLs": picture_part(api, ""),
+        "'hologram'": {"type": "hologram", "text": [1], "source": 7, "content": [[]], "image_url": []},
+    }
+
+
+@pytest.mark.parametrize("api", TALKING)
+def test_what_cannot_be_read_is_refused_in_a_new_question_and_is_a_placeholder_everywhere_else(api):
+    for words, part in [*unreadable_parts(api).items(), ("can't see pictures", picture_part(api, RED))]:
+        sees = "can't see" not in words
+        with pytest.raises(RequestError, match=words):
+            ask(api, user(part), sees=sees)
+        for history in (user(part) + HELLO, HELLO + step(api, [part]), HELLO + step(api, "Read.") + user(part)):
+            assert "was left out here" in ask(api, history, sees=sees).prompt
+        assert "was left out here" in ask(api, user(part), sees=sees, tools=[tool(api, "find")]).prompt
+
+
+def test_older_pictures_give_way_sixteen_at_a_time():
+    shot = step(MESSAGES, [picture_part(MESSAGES, RED)])
+    kept = [len(ask(MESSAGES, HELLO + shot * count).request.pictures) for count in (32, 33, 48, 49)]
+    assert kept == [32, 17, 32, 17]
+    assert len(ask(MESSAGES, HELLO + shot * 9 + user(*[picture_part(MESSAGES, RED)] * 30)).request.pictures) == 30
+    with pytest.raises(RequestError, match="up to 32 pictures"):
+        ask(MESSAGES, user(*[picture_part(MESSAGES, RED)] * 33))
+
+
+def test_text_is_read_from_every_block_that_holds_it():
+    note = base64.b64encode("Noté".encode("utf-16")).decode()
+    search = {"type": "web_search_result", "title": "Found", "encrypted_content": "secret"}
+    blocks = [
+        {"type": "search_result", "source": "book/7", "title": "Hours", "content": [{"type": "text", "text": "Nine"}]},
+        {
+            "type": "document",
+            "title": "Log",
+            "source": {"type": "content", "content": [{"type": "text", "text": "One"}]},
+        },
+        {"type": "document", "source": {"type": "base64", "media_type": "text/plain", "data": note}},
+        {"type": "web_search_tool_result", "content": [search]},
+        {"type": "compaction", "content": "So far"},
+    ]
+    prompt = ask(MESSAGES, user(*blocks)).prompt
+    assert re.search("Hours.*book/7.*Nine.*Log.*One.*Noté.*Found.*So far", prompt, re.DOTALL) and "secret" not in prompt
+    for api in TALKING:
+        assert '{"rows": 3}' in ask(api, HELLO + step(api, {"rows": 3})).prompt
+
+
+def test_base64_is_read_in_each_of_its_forms():
+    data = png("red") + b"\xfb\xff\xff" * 3
+    plain = base64.b64encode(data).decode()
+    forms = (plain.replace("/", "_"), plain.replace("+", "-").rstrip("="), base64.encodebytes(data).decode())
+    for form in (*forms, plain.replace("/", "%2F")):
+        assert ask(CHAT, user(picture_part(CHAT, form))).request.pictures[0].data == data
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize("escaped", [True, False])
+def test_a_lone_surrogate_becomes_a_replacement_character(encoding, escaped):
+    data = json.dumps({"prompt": "a\ud83d 😀"}, ensure_ascii=escaped).encode(encoding, "surrogatepass")
+    assert parse_body(data, APIS[COMPLETIONS].Body).prompt == "a\ufffd 😀"
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        (COMPLETIONS, {"prompt": [0.5] * 20_000}),
+        (COMPLETIONS, {"prompt": [[0.5] * 100] * 200}),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {f"k{n}": 1 for n in range(10_000)}, "stop": [1] * 10_000}),
+        (CHAT, {"messages": user(*[1] * 20_000), "tools": [1] * 20_000}),
+        (MESSAGES, {"messages": user({"type": "tool_result", "content": [1] * 20_000}), "system": [1] * 20_000}),
+        (RESPONSES, {"input": [1] * 20_000, "include": [1] * 20_000}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_wrong_items_are_refused_at_the_first(api, body):
+    data = json.dumps(body).encode()
+    tracemalloc.start()
+    with pytest.raises(ApiError, match=r"\.0"):
+        parse_body(data, APIS[api].Body)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * 10**6
+
+
+@pytest.mark.parametrize(("item", "count", "words"), [(b"{},", 10**5, "objects"), (b"0,", 4 * 10**6 + 1, "commas")])
+def test_too_many_values_are_refused(item, count, words):
+    with pytest.raises(ApiError, match=words):
+        parse_body(b'{"messages": [' + item * count + b"{}]}", APIS[CHAT].Body)
+
+
+@pytest.mark.slow
+@settings(max_examples=400)
+@given(BODIES)
+def test_any_body_is_answered_or_refused_with_a_reason(case):
+    api, data = case
+    model = ScriptedModel("Hm.</think>Hi" + call("a", b="\ud83d"), template=THINKING_CHATML)
+    try:
+        reply, events = answer(model, api, data)
+    except (ApiError, RequestError) as error:
+        assert 10 < len(str(error).encode()) < 1000
+    else:
+        assert events and json.dumps([reply, model.engine.prompts], ensure_ascii=False, allow_nan=False).encode()
+
+
+def test_the_manual_names_every_field_that_the_sdks_or_the_server_know():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (Path(__file__).parents[2] / "docs").glob("api*.md"))
+    known = {*UNSUPPORTED, *SHAPE_FIELDS, *(name for api in APIS.values() for name in api.Body.model_fields)}
+    for params in (
+        chat_params.CompletionCreateParamsBase,
+        completion_params.CompletionCreateParamsBase,
+        response_create_params.ResponseCreateParamsBase,
+        message_create_params.MessageCreateParamsBase,
+    ):
+        known |= params.__annotations__.keys()
+    assert known - set(re.findall(r"`(\w+)", manual)) == set()
