@@ -5,6 +5,7 @@ all lead to one table of definitions. So the depth and size that are measured he
 """
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -19,6 +20,7 @@ MAX_SCHEMA_DEPTH = 128
 MAX_SCHEMA_SIZE = 50_000  # subschemas and listed values
 MAX_SCHEMA_CHARACTERS = 10**6
 MAX_PROPERTIES = 400  # of one object: the parser has an item for each that may come next, and room for 2,000
+MAX_MULTIPLE = 10_000  # without its decimal point: the lexer has a state for each remainder, and no bound on them
 MAX_PATTERN_PROPERTIES = 16  # every pair is compared
 
 # Unbounded, it would let a model that has nothing to say fill its whole cap with blank space.
@@ -51,6 +53,7 @@ _UNENFORCEABLE = {
 _VACUOUS = ({"uniqueItems": False}, {"propertyNames": {"type": "string"}})
 _TOO_DEEP = f"with its references followed, it nests deeper than the limit of {MAX_SCHEMA_DEPTH} levels"
 _TOO_LARGE = f"with its references followed, it has more than the limit of {MAX_SCHEMA_SIZE:,} parts"
+_TOO_MANY_REMAINDERS = f"multipleOf, without its decimal point, is past the limit of {MAX_MULTIPLE:,}"
 
 
 class _UnenforceableError(Exception):
@@ -65,6 +68,12 @@ def _compiles(pattern: str) -> bool:
 def can_match(pattern: Any) -> bool:
     """Whether llguidance takes a regular expression. It has no look-around and no back-references."""
     return isinstance(pattern, str) and len(pattern) <= MAX_PATTERN_LENGTH and _compiles(pattern)
+
+
+def _remainders(step: float) -> int:
+    """How many a multipleOf has."""
+    digits = int(f"{abs(step):.12f}".rstrip("0").replace(".", "")) if abs(step) <= MAX_MULTIPLE else 0
+    return digits or MAX_MULTIPLE + 1
 
 
 class _Copier:
@@ -91,6 +100,8 @@ class _Copier:
             return f"$ref {value[:80]!r} names nothing in it"
         if keyword == "pattern" and not can_match(value):
             return f"the pattern {value[:80]!r} is malformed, too long, or looks ahead or back"
+        if keyword == "multipleOf" and _remainders(value) > MAX_MULTIPLE:
+            return _TOO_MANY_REMAINDERS
         if keyword == "type" and not declared_types({"type": value}):
             return "type names no JSON type"
         if keyword in _HOLDS_NAMED_SCHEMAS and len(value) > _HOLDS_NAMED_SCHEMAS[keyword]:
@@ -171,18 +182,21 @@ def _intersects(schema: Json) -> bool:
 
 def _check_size(definitions: Json) -> None:
     """A definition counts once, except under an intersection, where llguidance copies it for each reference."""
-    size = 0
+    size, remainders = 0, 1
     pending = [(schema, False, frozenset([name])) for name, schema in definitions.items()]
     while pending:
         schema, copied, path = pending.pop()
         size += 1 + (len(schema.get("enum", ())) if isinstance(schema, dict) else 0)
         if size > MAX_SCHEMA_SIZE:
             raise _UnenforceableError(_TOO_LARGE)
-        if isinstance(schema, dict):
-            copied = copied or _intersects(schema)
-            pending += ((child, copied, path) for child in _children(schema))
-            if copied and (name := _reference(schema)) and name not in path:
-                pending.append((definitions[name], True, path | {name}))
+        if not isinstance(schema, dict):
+            continue
+        copied = copied or _intersects(schema)
+        pending += ((child, copied, path) for child in _children(schema))
+        if copied and (name := _reference(schema)) and name not in path:
+            pending.append((definitions[name], True, path | {name}))
+        if copied and (remainders := math.lcm(remainders, _remainders(schema.get("multipleOf", 1)))) > MAX_MULTIPLE:
+            raise _UnenforceableError(_TOO_MANY_REMAINDERS)
 
 
 def _rule(schema: Any, root: Json, keywords: dict[str, Any], *, strict: bool) -> str:

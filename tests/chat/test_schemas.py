@@ -84,6 +84,8 @@ def test_a_union_at_the_root_gives_every_branchs_properties():
         (record(a={"patternProperties": {f"^a{n}$": {} for n in range(1000)}}, n=INTEGER), "16 patternProperties"),
         (record(a=STRING | {"pattern": "^(?!-)[a-z]+$"}, n=INTEGER), "looks ahead"),
         (record(a=STRING | {"format": "colour"}, n=INTEGER), "colour"),
+        (record(a={"multipleOf": 2**31}, n=INTEGER), "multipleOf"),
+        (record(a={"allOf": [{"multipleOf": 997}, {"multipleOf": 0.991}]}, n=INTEGER), "multipleOf"),
         (record(a={"not": INTEGER}, n=INTEGER), "not isn't"),
         (record(a={"oneOf": [STRING, {"minLength": 1}]}, n=INTEGER), "oneOf"),
         (record(a={"$ref": "other.json"}, n=INTEGER), "names nothing"),
