@@ -46,7 +46,7 @@ def picture_part(api, data):
 
 
 WORDS = ["", "a", "b", "string", "object", "integer", "array", "null", "(?!a)", "^a+$", "uuid", "\ud83d", "é"]
-NUMBERS = [0, 1, -1, 2, 0.5, 2**31, 2**63, 10**30, 1e308]
+NUMBERS = [0, 1, -1, 2, 0.5, 997, 9973, 2**31, 2**63, 10**30, 1e308]
 SCALARS = st.sampled_from([None, True, False, *WORDS, *NUMBERS])
 JUNK = st.recursive(
     SCALARS,
