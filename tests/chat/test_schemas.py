@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -177,3 +178,34 @@ def test_a_clients_grammar_keeps_its_meaning(make, source, good, bad):
 def test_a_broken_deep_or_explosive_grammar_is_refused_by_name(make, source, words):
     with pytest.raises(RequestError, match=f"^guided can't be enforced.*{words}"):
         make(source, "guided")
+
+
+GRAMMAR_WORDS = [
+    *(
+        '"a"',
+        '"\\u00e9"',
+        '"\\UFFFFFFFF"',
+        '"\\ud83d"',
+        '""',
+        "[a-z]",
+        "[^\\n]",
+        "[",
+        '"',
+        "\\",
+        ".",
+        "/a+/",
+        "/",
+        "#",
+        "\x7f",
+    ),
+    *("root", "b", "B", "start", "(", ")", "|", "*", "+", "?", "{2}", "{0,9999}", "{4294967296}", "&", "~", "<[1]>"),
+    *("\nb ::= ", "\nb: ", "\nB: ", "\n%ignore ", "\n", "\r\n"),
+]
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(["root ::= ", "start: ", ""]), st.lists(st.sampled_from(GRAMMAR_WORDS), max_size=7))
+def test_any_grammar_is_refused_or_compiles_when_nested(head, words):
+    with suppress(RequestError):
+        lark = from_grammar(head + " ".join(words), "grammar") if head else from_regex("".join(words), "regex")
+        assert not LLMatcher.validate_grammar(f"start: %lark {{\n{lark}\n}}")
