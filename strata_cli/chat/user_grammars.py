@@ -11,6 +11,8 @@ from strata_cli.chat.grammar_checks import MAX_PATTERN_LENGTH, is_too_deep, prob
 MAX_GRAMMAR_LENGTH = 100_000
 MAX_GRAMMAR_DEPTH = 200
 
+# llguidance reads ahead for as long as only one byte can follow. In `/a+/ /a+/` that is for ever, and takes all memory.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 # A literal's end is optional here, or text that never closes one would take quadratic time.
 _LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/?|<[^<>\s]+>')
 _RULE_HEAD = re.compile(r"^[ \t]*[!?]*([\w-]++)[^:\n]*:", re.MULTILINE)
@@ -46,6 +48,7 @@ def _checked(lark: str, field: str) -> str:
     if directive := re.search(r"%(json|lark)", bare):
         raise _refusal(field, f"{directive[0]} isn't supported inside a grammar")
     _check_depth(bare, field)
+    lark += _NO_FORCING
     if problem := problem_of(lark):
         raise _refusal(field, problem)
     return lark

@@ -167,7 +167,6 @@ def test_a_clients_grammar_keeps_its_meaning(make, source, good, bad):
         (from_grammar, "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(5000)), "200 levels"),
         (from_grammar, 'start: %json {"$ref": "#"}', "%json"),
         (from_grammar, '"\\' * 50_000, "not valid GBNF"),
-        (from_grammar, 'start: "a"{2000000000}', "Too many items"),
         (from_grammar, " " * 100_001, "100,000 characters"),
         (from_regex, "(?!a)b", "look-around"),
         (from_regex, "a?" * 3000, "4,096 characters"),
@@ -178,6 +177,12 @@ def test_a_clients_grammar_keeps_its_meaning(make, source, good, bad):
 def test_a_broken_deep_or_explosive_grammar_is_refused_by_name(make, source, words):
     with pytest.raises(RequestError, match=f"^guided can't be enforced.*{words}"):
         make(source, "guided")
+
+
+@pytest.mark.parametrize("source", ["start: /a+/ /a+/", '%llguidance {"no_forcing": false}\nstart: "a"{2000000000}'])
+def test_a_grammar_that_forces_bytes_without_end_is_followed_one_token_at_a_time(source):
+    matcher = LLMatcher(BYTES, f"start: %lark {{\n{from_grammar(source, 'grammar')}\n}}", log_level=0)
+    assert matcher.consume_token(97) and any(matcher.compute_bitmask()) and matcher.compute_ff_tokens() == []
 
 
 GRAMMAR_WORDS = [
