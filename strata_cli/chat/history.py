@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import MAX_NESTING, Json, Message, Tool, ToolCall, nesting
 from strata_cli.chat.escaping import Escaper
-from strata_cli.chat.formats.scanner import parse_json
+from strata_cli.chat.json_text import parse_json
 from strata_cli.chat.markup.format import Format
 from strata_cli.chat.markup.values import dump
 from strata_cli.chat.pairing import paired

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.conversation import Json
-from strata_cli.chat.formats.scanner import parse_json
+from strata_cli.chat.json_text import parse_json
 from strata_cli.chat.transcript import Transcript
 from strata_cli.engine.types.events import (
     CallArguments,

@@ -6,7 +6,7 @@ from typing import Any
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import MAX_NESTING, Json, nesting
-from strata_cli.chat.formats.scanner import parse_json
+from strata_cli.chat.json_text import parse_json
 from strata_cli.chat.schema_rules import MAX_SCHEMA_CHARACTERS
 from strata_cli.chat.user_grammars import from_choices, from_grammar, from_regex
 

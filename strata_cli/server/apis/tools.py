@@ -9,7 +9,7 @@ from pydantic import Field
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Json, Message, Tool
-from strata_cli.chat.formats.scanner import parse_json
+from strata_cli.chat.json_text import parse_json
 
 MAX_TOOLS = 1024
 
