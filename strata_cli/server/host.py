@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.25  # on Windows, only a wait that times out lets Ctrl+C throu
 
 class Loader(Protocol):
     first: str
+    former_names: frozenset[str]  # of the first
 
     def names(self) -> list[str]: ...
 
@@ -102,7 +103,9 @@ class Host:
         return list(dict.fromkeys([self.name, *self._loader.names()]))
 
     def pack_named(self, text: str) -> str | None:
-        return next((name for name in self.names() if name.lower() == text.strip().lower()), None) if text else None
+        if (wanted := text.strip().lower()) in self._loader.former_names:
+            return self._loader.first
+        return next((name for name in self.names() if name.lower() == wanted), None) if wanted else None
 
     def ask(self, name: str | None, context: int = 0) -> Ticket:
         """Whatever becomes of the ticket, pass it to `leave`."""

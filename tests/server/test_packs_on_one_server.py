@@ -1,8 +1,10 @@
 """The real program with two small packs: one writes the alphabet, and the other doesn't."""
 
 import json
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -71,6 +73,15 @@ def test_each_pack_has_its_own_settings_and_props(packs, home, tmp_path):
         (home / "packs/noise-1.5/pack.json").write_text("{")
         assert "damaged" in server.post("/v1/completions", model="noise-1.5", prompt="a").text
         assert not is_gone(engine.pid), "what can be refused beforehand doesn't cost the loaded model"
+
+
+def test_a_file_that_was_moved_and_served_again_still_answers_to_its_old_name(home, tiny, tmp_path):
+    old = Path(shutil.copy(tiny, tmp_path / "mine.gguf"))
+    succeeds("pack", old)
+    (tmp_path / "new").mkdir()
+    with serving(old.rename(tmp_path / "new/mine.gguf")) as server:
+        assert complete(server, "mine") == "defghi"
+        assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == ["mine-2"]
 
 
 def test_logs_follows_a_foreground_server_to_its_end(home, tiny):

@@ -108,6 +108,8 @@ class ScriptedModel(ChatModel):
 class ScriptedLoader:
     """Loading waits at `gate`, and fails for a name in `broken`."""
 
+    former_names = frozenset()
+
     def __init__(self, *models):
         self.models, self.first = {model.name: model for model in models}, models[0].name
         self.loaded, self.broken, self.gate = [], {}, threading.Event()
