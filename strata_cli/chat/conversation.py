@@ -84,6 +84,8 @@ class Turn:
     def __post_init__(self) -> None:
         if not self.messages:
             raise RequestError("There are no messages. Send at least one.")
+        if any(message.calls and message.role != "assistant" for message in self.messages):
+            raise RequestError("Only the assistant's messages can hold tool calls. Correct the role.")
         if self.effort not in (None, *EFFORTS):
             raise RequestError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
         if self.schema is not None and self.grammar is not None:

@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 import socket
+from collections.abc import Sequence
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -141,9 +142,14 @@ def parse_body(data: bytes, shape: type[Body]) -> Body:
         return shape.model_validate(_load(data))
     except ValidationError as error:
         # Of the ways to read a union, the one that got furthest is the one that was meant.
-        problem = max(error.errors(include_url=False, include_input=False), key=lambda each: len(each["loc"]))
+        problem = max(error.errors(include_url=False, include_input=False), key=lambda each: _reach(each["loc"]))
         place = ".".join(str(step)[:64] for step in problem["loc"] if isinstance(step, int) or _is_field_name(step))
-        raise ApiError(400, f"{place}: {problem['msg'].removeprefix('Value error, ')}.") from None
+        reason = re.sub(r"^Value error, | or instance of \w+", "", problem["msg"])
+        raise ApiError(400, f"{place}: {reason}.") from None
+
+
+def _reach(steps: Sequence[int | str]) -> tuple[int, list[int]]:
+    return len(steps), [step for step in steps if isinstance(step, int)]
 
 
 def _is_field_name(step: str) -> bool:

@@ -201,6 +201,7 @@ def test_a_full_queue_is_429_with_retry_after(model, http):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {"const": 1}}}}},
             "can't be enforced",
         ),
+        ("/v1/completions", {"prompt": [1, 2, 0.5]}, "prompt.2: Input should be a valid integer"),
         ("/v1/completions", {"prompt": []}, "prompt is empty"),
         ("/v1/completions", {"prompt": ["a"] * 513}, "up to 512"),
         ("/v1/responses", {"previous_response_id": "r"}, "keeps no conversations"),

@@ -77,7 +77,7 @@ class _Block(Lenient):
     @model_validator(mode="before")
     @classmethod
     def _known(cls, data: Any) -> Any:
-        return {"type": "text", "text": data} if isinstance(data, str) else opaque_unless(data, _CONTENT + _NOT_CONTENT)
+        return opaque_unless(data, _CONTENT + _NOT_CONTENT)
 
     def _document(self, source: _Source, toolbox: Toolbox) -> list[Part]:
         heading = labels(Document=self.title, Context=self.context)

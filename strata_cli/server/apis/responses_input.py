@@ -81,8 +81,7 @@ class _Part(Lenient):
     @model_validator(mode="before")
     @classmethod
     def _known(cls, data: Any) -> Any:
-        known = ("input_text", "output_text", "refusal", "input_image", "input_file")
-        return {"type": "input_text", "text": data} if isinstance(data, str) else opaque_unless(data, known)
+        return opaque_unless(data, ("input_text", "output_text", "refusal", "input_image", "input_file"))
 
     def read(self) -> list[Part]:
         if self.type == "input_image":
