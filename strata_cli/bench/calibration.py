@@ -7,9 +7,9 @@ from strata_cli.planning.spec import ModelSpec
 
 
 def calibrate(spec: ModelSpec, reporter: Reporter) -> Calibration:
-    result: Calibration
     with reporter.task("Calibrating"):
-        result, notices = run_isolated("calibrating", "gpu_trials.calibrate", spec)
+        found: tuple[Calibration, tuple[str, ...]] = run_isolated("calibrating", "gpu_trials.calibrate", spec)
+    result, notices = found
     for notice in notices:
         reporter.notice(notice)
     return result

@@ -49,7 +49,7 @@ class _Writer:
     def quantized(self, name: str, kind: str, shape: tuple[int, ...], gain: float = 1) -> None:
         """Layers share their arrays, so that writing takes little memory."""
         number, values, block_bytes, spread = _TYPES[kind]
-        gguf.GGML_QUANT_SIZES.setdefault(number, (values, block_bytes))  # type: ignore[call-overload]
+        gguf.GGML_QUANT_SIZES.setdefault(number, (values, block_bytes))  # type: ignore[arg-type]
         key = name.rpartition(".")[2]
         if key not in self._drawn:
             blocks = self.random.integers(256, size=(np.prod(shape) // values, block_bytes), dtype=np.uint8)

@@ -55,6 +55,7 @@ Pool pinned;
 std::mutex allocating;
 std::map<const uint8_t*, Allocation> allocations;
 std::atomic<uint64_t> synchronizations{0};
+thread_local bool is_abandoned = false;  // a stream's step, after a timeout: its products then read any slots at all
 
 Pool* pool_at(const void* place, size_t bytes = 1) {
     const std::lock_guard lock(allocating);
@@ -124,6 +125,7 @@ private:
             const bool is_exempt = std::strstr(product->src[0]->name, "chexps");  // GroveMoE's repeat by design
             require(int(chosen.size()) == ids->ne[0] || is_exempt, "a token's ids must differ");
             // ggml is not built with ThreadSanitizer, which would otherwise miss a swap into a slot that is being read.
+            if (is_abandoned) continue;
             for (const int32_t id : chosen) {
                 [[maybe_unused]] const volatile uint8_t byte = *ggml::rows_of<const uint8_t>(product->src[0], 2).at(id);
             }
@@ -247,6 +249,8 @@ private:
             for (int thread = kThreads; thread--;) work.work(move, block, {thread, kThreads});
             if constexpr (std::is_same_v<Work, Post>) work.leave();
         }
+        if constexpr (std::is_same_v<Work, Fetch>) is_abandoned = work.exchange.routes->late;
+        if constexpr (std::is_same_v<Work, Gather>) is_abandoned = false;
     }
 
     const std::string fault_ = setting("TEST_GPU_FAULT", "");
