@@ -102,7 +102,7 @@ class Sequence:
         self._steering.accept(token)
         self._append(token)
         if not self.finished and parser.thinking and self._output >= self._thinking_limit and self._reply.at_boundary:
-            self._close_thinking(self._wrap_up)
+            self._close_thinking([] if self._closings else self._wrap_up)
         return None
 
     def _close_thinking(self, wrap_up: list[int]) -> None:
@@ -111,6 +111,7 @@ class Sequence:
         closing = closings[min(self._closings, len(closings) - 1)]
         self._closings += 1
         self._reply.parser.thinking_was_cut = True
+        self._reply.parser.may_think = self._closings < len(closings)
         for token in wrap_up + self._vocabulary.encode(closing, continuing=True):
             if not self.finished:
                 self._append(token)

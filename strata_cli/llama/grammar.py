@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata_cli.base.errors import RequestError
 from strata_cli.llama.vocabulary import Vocabulary
 
-_LOOK_AHEAD = 64  # bytes
+_LOOK_AHEAD = 48  # bytes
 
 
 class Constraint:
@@ -46,19 +46,35 @@ class Constraint:
         """Far cheaper than `allowed`."""
         return self._matcher.is_accepting() if token in self._vocabulary.endings else bool(self._steps(token))
 
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = self._mask(self._matcher)
         self._check()
-        allowed = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
         allowed[[tag for tag in self._tags if self.admits(tag)]] = True
         return allowed
+
+    def _forced(self, trial: LLMatcher) -> bytes:
+        """The start of what must come next. llguidance's own search for it has no bound, and may never end."""
+        text = b""
+        while len(text) < _LOOK_AHEAD and not (trial.is_accepting() or trial.is_error()):
+            tokens = np.flatnonzero(self._mask(trial)).tolist()
+            pieces = {self._vocabulary.piece(token): token for token in tokens} if len(tokens) < _LOOK_AHEAD else {}
+            first = min(pieces, key=len, default=b"")
+            if not first or not all(piece.startswith(first) for piece in pieces):
+                break
+            trial.consume_token(pieces[first])
+            text += first
+        return text
 
     def widened(self, token: int) -> int:
         """The token that the model would usually write for this one's text and whatever must follow it."""
         trial, piece = self._matcher.deep_copy(), self._vocabulary.piece(token)
         if token in self._vocabulary.endings or not trial.consume_tokens(self._steps(token)):
             return token
-        text = (piece + trial.compute_ff_bytes()[:_LOOK_AHEAD]).decode(errors="ignore")
+        text = (piece + self._forced(trial)).decode(errors="ignore")
         wider = next(iter(self._vocabulary.encode(text, continuing=True)), token)
         is_text = wider not in self._vocabulary.endings and self._vocabulary.piece(wider).startswith(piece)
         return wider if is_text and self.admits(wider) else token

@@ -225,3 +225,27 @@ def test_a_budget_closes_the_thinking_and_the_answer_follows(puppet):
         reply = puppet.reply(turn, text.partition("a" * 100)[0] + "a" * 100)
         assert reply.reasoning.endswith("a" + WRAP_UP) and set(reply.text) == {"a"}
         assert len(reply.reasoning.removesuffix(WRAP_UP) + reply.text) == 100
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+def test_thinking_that_is_taken_up_again_after_the_budget_is_wrapped_up_once(puppets, name):
+    puppet, turn = puppets(name), replace(QUESTION, thinking_budget=20)
+    again = layout(puppet.format.thoughts.openers[0]).write().removeprefix(puppet.format.turn_start) + "a" * 30
+    reply = puppet.reply(turn, again * 4)
+    assert reply.reasoning.count(WRAP_UP) == 1 and reply.text.endswith("a" * 30)
+
+
+def test_forced_calls_may_end_with_a_line_break(puppets):
+    puppet, turn = puppets("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"), replace(QUESTION, tool_choice="required")
+    assert calls_of(puppet.reply(turn, script(puppet, turn, calls=[MEMO])[0] + "\n")) == [MEMO]
+
+
+def test_a_grammar_that_forces_text_without_end_holds_nothing_up(puppets):
+    turn = replace(QUESTION, tools=[], grammar='start: "x" /a+/ /a+/\n%llguidance {"no_forcing": true}', max_tokens=8)
+    assert puppets("Qwen3-Coder").reply(turn, "no").text == "xaaaaaaa"
+
+
+def test_a_model_that_is_steered_writes_a_tag_as_its_token(puppets):
+    puppet = puppets("Kimi-K2-Instruct")
+    puppet.reply(replace(QUESTION, named_tool="weather", max_tokens=2), "No.")
+    assert puppet.written == "<|tool_calls_section_begin|><|tool_call_begin|>"

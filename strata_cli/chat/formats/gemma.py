@@ -8,7 +8,7 @@ from strata_cli.chat.markup.json_arguments import JsonArguments
 from strata_cli.chat.markup.layout import escape
 from strata_cli.chat.markup.nested import NestedValues
 from strata_cli.chat.markup.rules import Rules, pattern, separated
-from strata_cli.chat.markup.values import RAW_QUOTE, dump, write_key
+from strata_cli.chat.markup.values import RAW_QUOTE, dump, loose_members, loose_value, sign, write_key
 
 
 def _write(value: Any) -> str:
@@ -35,8 +35,15 @@ class _Values(NestedValues):
         ]
         return '"{" ' + separated(rules, '","') + ' "}"'
 
-    def array(self, item: str) -> str:
-        return f'"[" ({item} ("," {item})*)? "]"'
+    def array(self, item: str, least: int, most: int | None) -> str:
+        more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}' if most != 1 else ""
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def any_object(self) -> str:
+        return f'"{{" {loose_members(self.rules)} {sign("}")}'
+
+    def any_value(self) -> str:
+        return loose_value(self.rules)
 
 
 class _Arguments(JsonArguments):

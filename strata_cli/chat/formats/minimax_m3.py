@@ -59,6 +59,15 @@ def _write(value: Any) -> str:
     return "".join(f"{_MARK}<{key}>{_write(child)}{_MARK}</{key}>" for key, child in children)
 
 
+def _any_children(rules: Rules) -> str:
+    """Defines `content` too, which is all that can follow a start tag."""
+    unmarked = rules.terminal(f"/{ANYTHING}/ & ~/{ANYTHING}{escape(_MARK)}{ANYTHING}/")
+    leaf, end = rules.terminal(f"{unmarked} /{_END.loose()}/"), pattern(_LOOSE_END.loose())
+    rules.define("element", f"/{_START.loose()}/ content")
+    rules.define("content", f"element+ {end} | {leaf}")
+    return f"element* {end}"
+
+
 class _Values(NestedValues):
     """Each rule includes its element's end tag."""
 
@@ -80,8 +89,15 @@ class _Values(NestedValues):
     def object(self, members: list[tuple[str, str, bool]]) -> str:
         return f"{self.elements(members)} /{self.end}/"
 
-    def array(self, item: str) -> str:
-        return f"(/{_START.exact(key='item')}/ {item})* /{self.end}/"
+    def array(self, item: str, least: int, most: int | None) -> str:
+        return f"(/{_START.exact(key='item')}/ {item}){{{least},{'' if most is None else most}}} /{self.end}/"
+
+    def any_object(self) -> str:
+        return _any_children(self.rules)
+
+    def any_value(self) -> str:
+        _any_children(self.rules)
+        return "content"
 
 
 class _Arguments(Arguments):
@@ -105,10 +121,7 @@ class _Arguments(Arguments):
         return either(self.loose(rules, calls) if takes_any_members(flat) else branch(flat) for flat in branches)
 
     def loose(self, rules: Rules, calls: Calls) -> str:
-        unmarked = rules.terminal(f"/{ANYTHING}/ & ~/{ANYTHING}{escape(_MARK)}{ANYTHING}/")
-        leaf, end = rules.terminal(f"{unmarked} /{_END.loose()}/"), pattern(_LOOSE_END.loose())
-        rules.define("element", f"/{_START.loose()}/ (element+ {end} | {leaf})")
-        return f"element* {end}"
+        return _any_children(rules)
 
 
 MINIMAX_3 = Format(

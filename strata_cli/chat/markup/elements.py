@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from strata_cli.chat.conversation import Json, Tool
 from strata_cli.chat.markup.format import Arguments, Calls, OpenCall
 from strata_cli.chat.markup.layout import KEY, Found, Layout, escape, exactly, layout
-from strata_cli.chat.markup.rules import ANYTHING, Rules, either, members_of, pattern, takes_any_members, typed_choices
+from strata_cli.chat.markup.rules import (
+    ANYTHING,
+    Rules,
+    either,
+    members_of,
+    pattern,
+    says_only,
+    takes_any_members,
+    typed_choices,
+)
 from strata_cli.chat.markup.scanner import Sink, Step
 from strata_cli.chat.markup.values import as_json, dump, inside_string
 from strata_cli.chat.schemas import alternatives, properties_of, types_of
@@ -100,9 +109,15 @@ class Elements(Arguments):
         value = rules.raw_string(schema, tool, end) if kind == "string" else f"{rules.json(schema, tool)} /{end}/"
         return f"{start} {value}"
 
+    def _choices(self, schema: object, tool: Tool) -> list[tuple[str, Json]]:
+        """A raw string can spell any value, but not where the element says that it is a string."""
+        is_free = "{type}" in self.start and all(map(says_only, alternatives(schema, tool.parameters)))
+        others = ("object", "array", "number", "boolean") if is_free and not types_of(schema, tool.parameters) else ()
+        return typed_choices(schema, tool.parameters) + [(kind, {"type": kind}) for kind in others]
+
     def _exact_branch(self, rules: Rules, tool: Tool, flat: Json) -> str:
         elements = [
-            either(self._exact_element(rules, tool, key, *choice) for choice in typed_choices(schema, tool.parameters))
+            either(self._exact_element(rules, tool, key, *choice) for choice in self._choices(schema, tool))
             + ("" if required else "?")
             for key, schema, required in members_of(flat)
             if KEY.fullmatch(key)

@@ -12,6 +12,7 @@ from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.rules import ANYTHING, Rules, either, pattern
 from strata_cli.chat.schema_rules import json_rule
 
+_LINE_BREAKS = r"/\n{1,4}/?"
 _Writer = Callable[[Rules, Sequence[Tool]], str]  # takes the tools whose schemas are to be enforced
 
 
@@ -44,20 +45,24 @@ def _forced_calls(rules: Rules, calls: Calls, turn: Turn, enforced: Sequence[Too
     if not calls.opener and isinstance(calls.arguments, MemberArguments) and not turn.forces_call:
         # A bare call begins as a JSON answer does, and the lexer can keep both in mind only if both are JSON to it.
         return either(calls.arguments.whole_call(rules, tool) for tool in tools)
-    names = {tool.name for tool in enforced}
-    loose = "" if len(enforced) == len(tools) else rules.add(calls.arguments.loose(rules, calls))
-    bodies = {tool.name: _exact_arguments(rules, tool, calls) if tool.name in names else loose for tool in tools}
+    bodies = {tool.name: _exact_arguments(rules, tool, calls) for tool in enforced}
+    loose = rules.add(calls.arguments.loose(rules, calls)) if len(enforced) < len(tools) else ""
+    names: dict[str, list[str]] = {}  # by the rule for their arguments
+    for tool in tools:
+        names.setdefault(bodies.get(tool.name, loose), []).append(tool.name)
     tail, closer = (pattern(layout(text).exact()) for text in (calls.tail, calls.closer))
 
     def call(lead: str) -> str:
         """The lead is one lexeme with the head: the lexer never backs up, and a closer may begin as the lead does."""
         head = layout(lead + calls.heads[0])
-        choices = (f"/{head.exact(name=name, recipient=name)}/ {body}" for name, body in bodies.items())
+        heads = {body: [head.exact(name=name, recipient=name) for name in some] for body, some in names.items()}
+        choices = (f"{pattern(*expressions)} {body}" for body, expressions in heads.items())
         return f"{rules.add(either(choices))} {tail} {'' if calls.listed else closer}"
 
     several = calls.parallel and turn.parallel_calls and turn.named_tool is None
     more = f"({call(calls.between + ('' if calls.listed else calls.opener))})*" if several else ""
-    return f"{call(calls.opener)} {more} {closer if calls.listed else ''}"
+    # Some models end their last call with the line break that would also come before another.
+    return f"{call(calls.opener)} {more} {closer if calls.listed else _LINE_BREAKS * several}"
 
 
 def _answer(rules: Rules, format_: Format, turn: Turn) -> str:
@@ -72,7 +77,7 @@ def reply_grammar(format_: Format, turn: Turn, *, after_thinking: bool) -> str:
     def write(rules: Rules, enforced: Sequence[Tool]) -> str:
         choices = [] if turn.forces_call else [_answer(rules, format_, turn)]
         choices += [_forced_calls(rules, format_.calls, turn, enforced)] if turn.callable_tools else []
-        return ("/\\n{1,2}/? " if after_thinking else "") + either(choices)
+        return (f"{_LINE_BREAKS} " if after_thinking else "") + either(choices)
 
     tools = turn.callable_tools
     return _as_far_as_possible(write, tools, [tool for tool in tools if tool.strict])

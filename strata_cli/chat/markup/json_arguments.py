@@ -9,7 +9,7 @@ from strata_cli.chat.markup.format import Arguments, Calls, OpenCall
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.rules import Rules, either, pattern
 from strata_cli.chat.markup.scanner import Scanner, Step
-from strata_cli.chat.markup.values import SPACE, as_json, dump, loose_members, read_value, sign
+from strata_cli.chat.markup.values import SPACE, as_json, dump, loose_members, loose_value, read_value, sign
 
 _KEYS = ("arguments", "parameters", "args")
 _NAME_BEHIND = '·, "name"·: "{name}"'
@@ -89,8 +89,7 @@ def read_name_behind(scanner: Scanner) -> Step[str | None]:
 
 def name_behind_rule(rules: Rules, calls: Calls, names: list[str]) -> str:
     head, name = pattern(layout(calls.nameless_head).loose()), pattern(layout(_NAME_BEHIND).loose(names))
-    loose_members(rules)
-    return f"{head} value {name}"
+    return f"{head} {loose_value(rules)} {name}"
 
 
 def object_calls(key: str = "arguments", head: str = '{·"name"·: "{name}"', **markup: Any) -> Calls:

@@ -4,9 +4,19 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from strata_cli.chat.conversation import Json, Tool
-from strata_cli.chat.markup.rules import Rules, either, members_of, says_only, typed_choices
+from strata_cli.chat.markup.rules import (
+    Rules,
+    count_in,
+    either,
+    members_of,
+    says_only,
+    takes_any_members,
+    typed_choices,
+)
+from strata_cli.chat.schemas import alternatives, types_of
 
 _DEEPEST = 4
+_PLAIN_KEYWORDS = ("properties", "required", "additionalProperties", "items", "minItems", "maxItems")
 
 
 class NestedValues(ABC):
@@ -26,21 +36,30 @@ class NestedValues(ABC):
         """Each member is a key, its value's rule, and whether it is required."""
 
     @abstractmethod
-    def array(self, item: str) -> str: ...
+    def array(self, item: str, least: int, most: int | None) -> str: ...
+
+    @abstractmethod
+    def any_object(self) -> str: ...
+
+    @abstractmethod
+    def any_value(self) -> str: ...
 
     def _choice(self, kind: str, schema: Json, depth: int) -> str:
         if kind == "string":
             return self.string(schema)
-        plain = depth < _DEEPEST and says_only(schema, "properties", "required", "additionalProperties", "items")
-        if plain and kind == "object" and "properties" in schema:
-            return self.object(
-                [(key, self.value(inner, depth + 1), needed) for key, inner, needed in members_of(schema)]
-            )
-        if plain and kind == "array" and isinstance(schema.get("items"), dict):
-            return self.array(self.value(schema["items"], depth + 1))
-        return self.other(schema)
+        if depth >= _DEEPEST or not says_only(schema, *_PLAIN_KEYWORDS):
+            return self.other(schema)
+        least, most = count_in(schema, "minItems") or 0, count_in(schema, "maxItems")
+        if kind == "array" and isinstance(schema.get("items", {}), dict) and (most is None or 0 < most >= least):
+            return self.array(self.value(schema.get("items"), depth + 1), least, most)
+        if kind == "object" and not takes_any_members(schema):
+            members = members_of(schema)
+            return self.object([(key, self.value(inner, depth + 1), required) for key, inner, required in members])
+        is_free = kind == "object" and (says_only(schema) or not self.tool.strict)
+        return self.any_object() if is_free else self.other(schema)
 
     def value(self, schema: Any, depth: int = 0) -> str:
-        return self.rules.add(
-            either(self._choice(*each, depth) for each in typed_choices(schema, self.tool.parameters))
-        )
+        root = self.tool.parameters
+        if not types_of(schema, root) and all(map(says_only, alternatives(schema, root))):
+            return self.any_value()
+        return self.rules.add(either(self._choice(*choice, depth) for choice in typed_choices(schema, root)))

@@ -55,4 +55,8 @@ class Opener:
         closer = self._closers.get(opening) or next(iter(self._closers.values()))
         if constrained:
             return (closer.rstrip(),)
-        return (closer + self._start, closer + self._answer) if may_call else (closer + self._answer,)
+        return (
+            (closer + self._start, closer + self._answer)
+            if may_call and self._start
+            else (closer + self._answer * (not may_call),)
+        )

@@ -14,7 +14,7 @@ from strata_cli.engine.output.parser import Parser
 from strata_cli.engine.types.events import CallArguments, CallEnd, CallStart, Content, Reasoning, Text
 
 _CONTROL_TOKEN = re.compile(r"\s*<\|\w+\|>")
-_LINE_BREAKS = re.compile(r"\n{0,2}")
+_LINE_BREAKS = re.compile(r"\n{0,4}")
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class ReplyParser(Parser):
             elif found.layout in _layouts(self._format.enders):
                 self._end_turn()
                 return
-            elif found.layout in self._thought_openers and self._thoughts_repeat:
+            elif found.layout in self._thought_openers and self._thoughts_repeat and self.may_think:
                 yield from self._read_thinking()
         if self._blank and not self.calls_read and not self.turn_over:
             blank, self._blank = self._blank, None

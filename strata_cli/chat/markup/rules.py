@@ -1,19 +1,22 @@
 """Builds a grammar in llguidance's Lark dialect. It is of text: a special token counts as its spelling."""
 
+import json
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Json, Tool
 from strata_cli.chat.markup.layout import escape
-from strata_cli.chat.schema_rules import can_match, json_rule
+from strata_cli.chat.schema_rules import MAX_PROPERTIES, can_match, json_rule
 from strata_cli.chat.schemas import alternatives, types_of, values_of
 
 ANYTHING = "(?s:.*)"
 MAX_GRAMMAR_SIZE = 2**20
 
 _LEAST_COST = 256  # of a rule, so that there can't be very many small ones
-_LONGEST_STRING = 2**20
+_LONGEST_CACHED = 8192
+_LARGEST_COUNT = 2**20
 _HARMLESS = {"type", "description", "title", "default", "examples", "$schema", "$defs", "definitions"}
 
 
@@ -54,11 +57,14 @@ def members_of(flat: Json) -> list[tuple[str, Any, bool]]:
     names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
     declared = properties if isinstance(properties, dict) else {}
     schemas: Json = declared | {name: {} for name in names if name not in declared}
-    return [(name, schema, name in names) for name, schema in schemas.items() if schema is not False]
+    needed = set(names)
+    return [(name, schema, name in needed) for name, schema in schemas.items() if schema is not False]
 
 
 def takes_any_members(flat: Json) -> bool:
-    return "properties" not in flat and flat.get("additionalProperties") is not False
+    """Whether an object's schema leaves its members free, or names more than a grammar can keep in mind."""
+    is_free = "properties" not in flat and flat.get("additionalProperties") is not False
+    return is_free or len(members_of(flat)) > MAX_PROPERTIES
 
 
 def separated(members: Sequence[tuple[str, bool]], separator: str) -> str:
@@ -72,9 +78,9 @@ def separated(members: Sequence[tuple[str, bool]], separator: str) -> str:
     return " ".join([*before, members[first][0], *after])
 
 
-def _length(schema: Json, keyword: str) -> int | None:
+def count_in(schema: Json, keyword: str) -> int | None:
     value = schema.get(keyword)
-    return value if type(value) is int and 0 <= value <= _LONGEST_STRING else None
+    return value if type(value) is int and 0 <= value <= _LARGEST_COUNT else None
 
 
 def _as_whole_match(expression: Any) -> str | None:
@@ -85,6 +91,12 @@ def _as_whole_match(expression: Any) -> str | None:
     inner = expression[start : len(expression) - end].replace("\\/", "/").replace("/", "\\x2F").replace("\n", "\\n")
     whole = f"{'' if start else ANYTHING}(?:{inner}){'' if end else ANYTHING}"
     return whole if can_match(whole) else None
+
+
+@lru_cache(maxsize=2048)
+def _relaxed_rule(schema: str, root: str) -> str:
+    """Checking a rule takes milliseconds, and an agent sends the same tools every turn."""
+    return json_rule(json.loads(schema), "A tool's schema", strict=False, root=json.loads(root))
 
 
 class Rules:
@@ -118,13 +130,17 @@ class Rules:
         return self.add(f"{text} /{end}/", "[lazy]")
 
     def json(self, schema: Any, tool: Tool) -> str:
+        text = json.dumps(schema)
+        root = json.dumps(tool.parameters) if '"$ref"' in text else "{}"
+        if not tool.strict and len(text) + len(root) <= _LONGEST_CACHED:
+            return self.add(_relaxed_rule(text, root))
         return self.add(json_rule(schema, f"The schema of {tool.name}", strict=tool.strict, root=tool.parameters))
 
     def raw_string(self, schema: Json, tool: Tool, end: str) -> str:
         """A string that is written with no quotes or escapes, and then `end`, a regular expression."""
         if values := values_of(schema):
             return self.add(f"/(?:{'|'.join(map(escape, values))}){end}/")
-        least, most = _length(schema, "minLength") or 0, _length(schema, "maxLength")
+        least, most = count_in(schema, "minLength") or 0, count_in(schema, "maxLength")
         text = pattern(f"(?s:.){{{least},{'' if most is None else max(least, most)}}}" if least or most else ANYTHING)
         expression = _as_whole_match(schema.get("pattern"))
         lost = schema.keys() & {"format", "not", *(() if expression else ("pattern",))}

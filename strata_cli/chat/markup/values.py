@@ -128,3 +128,8 @@ def loose_members(rules: Rules) -> str:
     rules.define("member", f"({string} {pattern(SPACE + '[:=]')} | {bare}) value")
     rules.define("members", f"(member ({comma} member)* {comma}?)?")
     return "members"
+
+
+def loose_value(rules: Rules) -> str:
+    loose_members(rules)
+    return "value"

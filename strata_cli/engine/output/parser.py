@@ -8,6 +8,7 @@ class Parser:
 
     thinking = False
     thinking_was_cut = False  # set by the engine, when it closes the thinking itself
+    may_think = True  # cleared by the engine, when it has closed the thinking for the last time
     inside_tag = False  # part of what may be a tag is held back
     turn_over = False
     called_while_thinking = False
