@@ -1,6 +1,6 @@
 #include "tiers/disk_tier.h"
 
-#include <functional>
+#include <cfloat>
 #include <stdexcept>
 #include <utility>
 
@@ -12,6 +12,8 @@
 
 namespace strata::tiers {
 namespace {
+
+constexpr float kMostStalled = 0.4f;  // past this share of a batch's time, the disk sets the pace
 
 // A matrix is read with the whole pages around it.
 size_t padded_bytes(const Stack& stack) {
@@ -73,14 +75,20 @@ void DiskTier::evict(Layer& layer, Slot& slot) {
     place.guessed = false;
 }
 
+// What it would cost to take a slot. One that is still being read into would have to be waited for.
+float DiskTier::worth(const Layer& layer, const Slot& slot, const std::vector<int>& in_use) {
+    if (slot.owner == kNone) return -1;
+    if (in_use[slot.owner]) return INFINITY;
+    return layer.places[slot.owner].has_arrived() ? layer.ranking.score(slot.owner) : FLT_MAX;
+}
+
 // An empty slot, or else that of the lowest-ranked expert which is not in use. False if all are. The last slots are
 // filled first, since an overflow is least likely to reach them.
 bool DiskTier::give_slot(Layer& layer, int expert, const std::vector<int>& in_use) {
     int best = kNone;
     float lowest = INFINITY;
     for (int slot = int(layer.slots.size()) - 1; slot >= 0 && layer.slots[slot].offset >= overflow_bytes_; --slot) {
-        const int owner = layer.slots[slot].owner;
-        const float score = owner == kNone ? -1 : in_use[owner] ? INFINITY : layer.ranking.score(owner);
+        const float score = worth(layer, layer.slots[slot], in_use);
         if (score < lowest) best = slot, lowest = score;
     }
     if (best == kNone) return false;
@@ -146,16 +154,14 @@ void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int
     reader_.poll();
     layer.ranking.age(tokens);
     int right_guesses = 0, wrong_guesses = 0;
-    bool disk_is_behind = false;
+    const bool disk_is_behind = stalls_.take_share() > kMostStalled;
     for (int expert = 0; expert < layer.files->experts; ++expert) {
         Place& place = layer.places[expert];
         const bool guessed = std::exchange(place.guessed, false);
         if (guessed) ++(routes[expert] ? right_guesses : wrong_guesses);
         if (!routes[expert]) continue;
         layer.ranking.use(expert, float(routes[expert]), tokens);
-        place.at_hand =
-            place.slot != kNone && std::all_of(place.reads, place.reads + kRoles, std::mem_fn(&Read::is_done));
-        disk_is_behind |= guessed && !place.at_hand;
+        place.at_hand = place.slot != kNone && place.has_arrived();
         if (place.slot == kNone) unread_.push_back(expert);
         if (place.slot == kNone || guessed) count(kDiskRoutes, routes[expert]);
     }
@@ -221,6 +227,9 @@ const uint8_t* DiskTier::matrix(int expert, int role) const {
            current_->files->stacks[role].start(expert) % kPage;
 }
 
-void DiskTier::wait(int expert, int role) { reader_.wait(current_->places[expert].reads[role]); }
+void DiskTier::wait(int expert, int role) {
+    const Read& read = current_->places[expert].reads[role];
+    if (!read.is_done()) stalls_.time([&] { reader_.wait(read); });
+}
 
 }  // namespace strata::tiers

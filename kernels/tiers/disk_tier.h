@@ -5,11 +5,14 @@
 // empties the slots there. The layers' slots are interleaved, so that each loses only a few.
 #pragma once
 
+#include <functional>
+
 #include "cpu/experts.h"
 #include "tiers/catalog.h"
 #include "tiers/forecast.h"
 #include "tiers/ranking.h"
 #include "tiers/reader.h"
+#include "tiers/stall_timer.h"
 
 namespace strata::tiers {
 
@@ -56,6 +59,8 @@ private:
         bool at_hand = false;  // it had arrived when the current batch began
         bool guessed = false;  // it was read ahead, and its layer has not run since
         Read reads[kRoles];
+
+        bool has_arrived() const { return std::all_of(reads, reads + kRoles, std::mem_fn(&Read::is_done)); }
     };
 
     struct Slot {
@@ -76,6 +81,7 @@ private:
 
     void lay_out_slots(size_t budget);
     void reserve_overflow(const Layer& layer, int experts);
+    static float worth(const Layer& layer, const Slot& slot, const std::vector<int>& in_use);
     bool give_slot(Layer& layer, int expert, const std::vector<int>& in_use);
     void evict(Layer& layer, Slot& slot);
     void end_batch();
@@ -92,6 +98,7 @@ private:
     std::vector<int> current_routes_, unread_;
     int roles_served_ = 0;
     ForecastDepth forecast_depth_;
+    StallTimer stalls_;
     Reader reader_;  // last, so that it ends before the memory that it writes to
 };
 
