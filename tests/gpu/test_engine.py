@@ -51,7 +51,7 @@ def test_granite_with_two_fifths_of_its_experts_cached_stays_close_to_the_cpu(gr
     reference = logits_of(plain, text, 4, 96)[0]
     request.getfixturevalue("gpu")
     logits, counters, _ = logits_of(
-        on_gpu(granite, plain.shape.expert_bytes * 2 // 5 // 2**20, pcie_frac=0.2), text, 4, 96
+        on_gpu(granite, plain.shape.expert_bytes * 2 // 5 // 2**20, pcie_frac=0.05), text, 4, 96
     )
     assert_everything_occurred(counters)
     assert counters["routes"] == 96 * 24 * 8

@@ -93,4 +93,4 @@ kernels.find_library = lambda: pathlib.Path({str(folder / "strata_kernels.so")!r
 print("Loaded:", kernels.Kernels(library.Library()).description)
 """
     assert "Loaded: " in call(sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert b"CUDA failed to " in (folder / "strata_kernels.so").read_bytes()
+    assert "make_cuda_driver" in call("nm", "--undefined-only", next(folder.rglob("card.cpp.o")))
