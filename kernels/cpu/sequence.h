@@ -32,27 +32,26 @@ public:
                 step.job->run(thread);
                 step.leave();
             }
-            wait_for(step.state, Step::kClosed);
+            wait_for(step.unfinished, 0);
         }
     }
 
 private:
     // The first thread to leave a job closes it, as by then every task has been taken.
-    struct alignas(kCacheLine) Step {
+    struct Step {
         static constexpr int kClosed = 1 << 30;
-        std::atomic<int> state{0};  // the threads inside, and perhaps kClosed
         std::unique_ptr<Job> job;
+        alignas(kCacheLine) std::atomic<int> entered{0};  // a count, and perhaps kClosed
+        // Whoever closes the job trades kClosed here for that count. It has its own line, which waiting threads read.
+        alignas(kCacheLine) std::atomic<int> unfinished{kClosed};
 
-        bool enter() {
-            int seen = state.load(std::memory_order_relaxed);
-            while (!(seen & kClosed) && !state.compare_exchange_weak(seen, seen + 1)) continue;
-            return !(seen & kClosed);
-        }
+        bool is_open() const { return entered.load(std::memory_order_relaxed) < kClosed; }
+        bool enter() { return is_open() && entered++ < kClosed; }
 
         void leave() {
-            int seen = state.load(std::memory_order_relaxed);
-            while (!state.compare_exchange_weak(seen, (seen - 1) | kClosed)) continue;
-            if ((seen | kClosed) == (kClosed | 1)) wake_waiters();
+            const int seen = is_open() ? entered.fetch_or(kClosed) : kClosed;
+            const int change = seen < kClosed ? seen - kClosed - 1 : -1;
+            if (unfinished.fetch_add(change) + change == 0) wake_waiters();
         }
     };
 
