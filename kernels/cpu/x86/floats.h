@@ -36,6 +36,7 @@ __m256 widen_last(const uint8_t* row, int column, int count) {
 }
 
 constexpr int kFloatBands = 4;
+constexpr int kMostStreamedFloats = 12;  // tokens
 
 // One row of each band, as in stream.h. Any past the end repeat the last.
 template <class Type, int Tokens>
@@ -148,7 +149,7 @@ void multiply_float_tile(const Product& product, const FloatPanel& panel, int fi
 template <class Type>
 void multiply_floats(const Kernel&, const Product& product) {
     constexpr int kMostColumns = 2048;  // a panel stays in the second-level cache
-    const bool repays = product.tokens > kMostStreamedTokens && product.columns % 8 == 0;
+    const bool repays = product.tokens > kMostStreamedFloats && product.columns % 8 == 0;
     const int whole = repays ? product.rows / kPanelRows * kPanelRows : 0;
     const int step = smaller(kMostColumns, int(scratch_bytes(product.columns) / sizeof(PanelTotals)));
     for (int row = 0; row < whole; row += kPanelRows) {

@@ -19,7 +19,7 @@ namespace {
 
 template <class Type>
 void multiply(const Kernel&, const Product& product) {
-    if (product.tokens <= kMostStreamedTokens) {
+    if (product.tokens <= kMostStreamedTokens<Type>) {
         multiply_streaming<Type>(product);
     } else {
         multiply_panels<Type>(product);

@@ -43,6 +43,15 @@ STRATA_INLINE void transpose_strips(const Strip* rows, Span<Type>* spans, int si
     }
 }
 
+// A vector at a time: GCC copies a whole strip in pieces of 8 and 16 bytes, which takes longer than unpacking it.
+template <class Type>
+STRATA_INLINE void store(Strip& place, const Strip& strip) {
+    STRATA_UNROLL
+    for (int k = 0; k < 4; ++k) place.codes[k] = strip.codes[k];
+    place.scales = strip.scales;
+    if constexpr (Type::kCoding == Coding::Affine) place.offsets = strip.offsets;
+}
+
 // Rows past the end of the matrix repeat its last row; their results are never stored.
 template <class Type>
 void fill_panel(const Product& product, int first_row, Span<Type>* panel) {
@@ -57,7 +66,7 @@ void fill_panel(const Product& product, int first_row, Span<Type>* panel) {
                 uint8_t padding[Type::kBytes];
                 const Type unit(whole_unit<Type>(bytes, row_bytes - offset, padding));
                 STRATA_UNROLL
-                for (int index = 0; index < Type::kStrips; ++index) strips[index][row] = unit.strip(index);
+                for (int index = 0; index < Type::kStrips; ++index) store<Type>(strips[index][row], unit.strip(index));
             }
             for (int index = 0; index < Type::kStrips; ++index, spans += Span<Type>::kPerStrip) {
                 transpose_strips<Type>(strips[index], spans, side);

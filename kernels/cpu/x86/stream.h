@@ -9,8 +9,13 @@
 
 namespace strata::cpu::STRATA_ISA {
 
-constexpr int kMostStreamedTokens = kVnni ? 10 : 12;  // past this, a panel repays the cost of filling it
-constexpr size_t kPrefetchDistance = 2560;            // bytes: more than memory delivers to a core during its latency
+// Past this, a panel repays the cost of filling it.
+template <class Type>
+constexpr int kMostStreamedTokens = kVnni                ? 10
+                                    : Type::kLooksUpGrid ? 12
+                                                         : 8;
+
+constexpr size_t kPrefetchDistance = 2560;  // bytes: more than memory delivers to a core during its latency
 
 // The address to prefetch for the weights at `offset`. Past `size`, that is in the weights that come next.
 STRATA_INLINE uintptr_t prefetch_target(const Product& product, size_t offset, size_t size) {
@@ -134,7 +139,7 @@ void stream_grid_rows(const Product& product) {
 
 template <class Type, int Tokens = 1>
 void multiply_streaming(const Product& product) {
-    if constexpr (Tokens < kMostStreamedTokens) {
+    if constexpr (Tokens < kMostStreamedTokens<Type>) {
         if (product.tokens > Tokens) return multiply_streaming<Type, Tokens + 1>(product);
     }
     constexpr int kBands = Tokens > 4 ? 1 : 2;  // with more tokens, it is arithmetic that sets the pace
