@@ -21,6 +21,7 @@ from strata_cli.base.errors import StrataError
 _DYING_SECONDS = 30
 _ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",  # or an abort would stop to attach a debugger
+    "GOMP_SPINCOUNT": "30000",  # under a millisecond; by default, ggml's threads spin for longer than a time slice
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with ggml's
 }
 
