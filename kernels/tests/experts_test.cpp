@@ -101,6 +101,9 @@ std::vector<float> run(Layer& layer, Batch& batch, cpu::Instructions instruction
 
 void check_layer(Layer layer, cpu::Instructions instructions, const std::vector<int>& sizes) {
     Batch batch(layer, sizes.back());
+    // ggml's own dot products round their inputs more coarsely.
+    const bool native = layer.gate.view.kernel->native && layer.down.view.kernel->native;
+    const double tolerance = native ? 0.035 : 0.1;
     for (const int tokens : sizes) {
         for (const bool summed : {false, true}) {
             const std::string what =
@@ -108,7 +111,7 @@ void check_layer(Layer layer, cpu::Instructions instructions, const std::vector<
             const std::vector<float> outputs = run(layer, batch, instructions, tokens, summed, 1);
             const std::vector<double>& all = summed ? batch.by_token : batch.by_slot;
             const double error = relative_error(outputs, {all.begin(), all.begin() + outputs.size()});
-            check(error < 0.035, what + ": error " + std::to_string(error));
+            check(error < tolerance, what + ": error " + std::to_string(error));
             for (int route = 0; !summed && route < tokens * kSlots; ++route) {
                 const auto first = outputs.begin() + route * kOutputs;
                 if (batch.ids[route] < 0)
