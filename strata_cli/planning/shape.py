@@ -74,7 +74,7 @@ def _per_layer(header: Header, key: str, index: int, default: int) -> int:
     value = header.metadata.get(f"{header.architecture}.{key}", default)
     if isinstance(value, tuple):
         value = value[index] if index < len(value) else default
-    return value if isinstance(value, int) else default
+    return value if isinstance(value, int) and value >= 0 else default
 
 
 def _slides(header: Header, index: int) -> bool:
