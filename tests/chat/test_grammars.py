@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from llguidance import LLMatcher, LLTokenizer
 
 from strata_cli.base.errors import RequestError
@@ -120,6 +120,7 @@ def check_schema(format_, schema, chance):
 
 @EVERY_NOTATION
 @settings(max_examples=40)
+@example({"oneOf": [{"$ref": "#"}, {}], "type": "no type"})
 @given(SCHEMAS)
 def test_a_tool_that_is_not_strict_is_never_refused_and_its_calls_can_be_read(format_, schema):
     check_schema(format_, schema, random.Random(0))

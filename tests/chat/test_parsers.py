@@ -145,6 +145,7 @@ NEAR_MISSES = [
     (HERMES, hermes('{"days": 2}').replace("}}", "}}}"), {"days": 2}),
     (HERMES, hermes('"{\\"days\\": 2}"'), {"days": 2}),
     (HERMES, hermes("null"), {}),
+    (HERMES, hermes('{"days": 9e999}'), {"days": "9e999"}),
     (HERMES, '<tool_call>\n{"arguments": {"days": 2}, "name": "f"}\n</tool_call>', {"days": 2}),
     (HERMES, '<tool_call>[{"type": "function", "name": "f", "parameters": {}}]</tool_call>', {}),
     (XML, xml(**PAIR).replace("</parameter>\n", "", 1), PAIR),
@@ -231,6 +232,13 @@ def fragments_of(format_):
 
 def check_chunking(format_, chance):
     text = "".join(chance.choices(fragments_of(format_), k=chance.randrange(10)))
+    for _ in range(chance.randrange(4)):  # slips of a few characters
+        place = chance.randrange(len(text) + 1)
+        text = (
+            text[:place]
+            + chance.choice(["", "\n", " " * 70, '"', "\\", "<", "\0", "😀"])
+            + text[place + chance.randrange(4) :]
+        )
     options = {name: chance.random() < 0.2 for name in ("one_call", "constrained", "forced_call", "continues_answer")}
     options |= {"cause": FinishReason.MAX_TOKENS} if chance.random() < 0.3 else {}
     options |= chance.choice([{}, {}, {}, {"tools": {}}, {"tools": {}, "withheld": frozenset("f")}])

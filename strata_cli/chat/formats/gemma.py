@@ -51,7 +51,7 @@ class _Arguments(JsonArguments):
         return _write(arguments)
 
     def exact(self, rules: Rules, tool: Tool, calls: Calls) -> str:
-        return _Values(rules, tool).value({**tool.parameters, "type": "object"})
+        return _Values(rules, tool).arguments()
 
 
 GEMMA = Format(

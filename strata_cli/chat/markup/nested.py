@@ -58,6 +58,10 @@ class NestedValues(ABC):
         is_free = kind == "object" and (says_only(schema) or not self.tool.strict)
         return self.any_object() if is_free else self.other(schema)
 
+    def arguments(self) -> str:
+        branches = alternatives(self.tool.parameters, self.tool.parameters)
+        return either(self._choice("object", flat | {"type": "object"}, 0) for flat in branches)
+
     def value(self, schema: Any, depth: int = 0) -> str:
         root = self.tool.parameters
         if not types_of(schema, root) and all(map(says_only, alternatives(schema, root))):

@@ -1,6 +1,7 @@
 """Reads a value in JSON or a notation near it, such as Python's or Gemma's, and passes it on as valid JSON."""
 
 import json
+import math
 import re
 
 from strata_cli.chat.conversation import MAX_NESTING
@@ -13,8 +14,9 @@ SPACE = r"[ \t\r\n]{0,40}"  # bounded, or a model with nothing to say could fill
 
 _QUOTES = {exactly(quote): quote for quote in ('"', "'", RAW_QUOTE)}
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]{1,99})?(?:[eE][+-]?[01]?[0-9]{1,2})?")  # always finite
-_SCALAR = re.compile(r"[\w.+-]{0,256}")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_SHORT_NUMBER = r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]{1,99})?(?:[eE][+-]?[0-9]{1,3})?"
+_SCALAR = re.compile(r"[\w.+-]{0,4096}")
 _BARE_KEY = re.compile(r"""[^:={}\[\](),"'<\n]{0,256}""")
 _HEX = re.compile(r"[0-9A-Fa-f]{0,4}")
 
@@ -96,9 +98,10 @@ def read_value(scanner: Scanner, emit: Sink, depth: int = 0) -> Step[bool]:
     if quote := (yield from scanner.match(*_QUOTES)):
         return (yield from _read_string(scanner, emit, _QUOTES[quote.layout]))
     word = yield from scanner.run(_SCALAR)
-    if whole := word in _WORDS or bool(_NUMBER.fullmatch(word)):
-        emit(_WORDS.get(word, word))
-    return whole
+    if is_number := bool(_NUMBER.fullmatch(word)):
+        emit(word if math.isfinite(float(word)) else dump(word))  # or a client would read it as infinity
+    emit(_WORDS.get(word, ""))
+    return is_number or word in _WORDS
 
 
 def as_json(text: str) -> str | None:
@@ -122,7 +125,7 @@ def loose_members(rules: Rules) -> str:
     quoted = [pattern(rf"{SPACE}{quote}(?:[^{quote}\\]|\\(?s:.))*{quote}") for quote in "\"'"]
     string = either([*quoted, f"{sign(RAW_QUOTE)} {rules.text_until(escape(RAW_QUOTE))}"])
     bare = pattern(SPACE + r"""[^:={}\[\](),"'<\s][^:={}\[\](),"'<\n]{0,255}[:=]""")
-    scalar, comma = pattern(f"{SPACE}(?:{'|'.join([_NUMBER.pattern, *_WORDS])})"), sign(",")
+    scalar, comma = pattern(f"{SPACE}(?:{'|'.join([_SHORT_NUMBER, *_WORDS])})"), sign(",")
     array = f"{sign('[')} (value ({comma} value)* {comma}?)? {sign(']')}"
     rules.define("value", f"{string} | {scalar} | {array} | {sign('{')} members {sign('}')}")
     rules.define("member", f"({string} {pattern(SPACE + '[:=]')} | {bare}) value")
