@@ -4,7 +4,7 @@ import struct
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from strata_cli.base.errors import StrataError
@@ -79,6 +79,9 @@ def test_a_header_is_read_back_exactly_and_any_part_of_it_is_incomplete(entries,
 
 @pytest.mark.slow
 @given(SETTINGS, TENSORS, PATCHES)
+@example(
+    {"m.attention.head_count": (-1, struct.pack("<Iq", 11, -1)), "m.embedding_length": USUAL["m.block_count"]}, {}, []
+)
 def test_settings_of_any_type_give_sizes_that_make_sense_or_a_clear_error(entries, tensors, patches):
     data = bytearray(written(USUAL | entries, tensors))
     for place, patch in patches:
