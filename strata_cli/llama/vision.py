@@ -69,8 +69,9 @@ class Projector:
         self._encoded_chunk = 0
 
     @contextmanager
-    def _split(self, picture: Picture) -> Iterator[list[int]]:
-        width, height, pixels = picture.pixels()
+    def _split(self, picture: Picture, *, counting: bool = False) -> Iterator[list[int]]:
+        """The tokens depend only on the size, so counting them takes no pixels."""
+        width, height, pixels = (*picture.size(), None) if counting else picture.pixels()
         bitmap = mtmd.mtmd_bitmap_init(
             width, height, ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
         )
@@ -88,7 +89,7 @@ class Projector:
         """From any thread."""
         if known := self._tokens.get(picture.digest):
             return known
-        with self._split(picture) as chunks:
+        with self._split(picture, counting=True) as chunks:
             tokens = [token for n, chunk in enumerate(chunks) for token in _chunk_tokens(chunk, _tile_id(picture, n))]
         with self._remembering:
             self._tokens[picture.digest] = tokens
