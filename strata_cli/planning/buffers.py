@@ -42,7 +42,8 @@ def estimate_buffers(shape: ModelShape, plan: Plan, options: EngineOptions) -> B
     if hands_over:  # a long batch uploads a layer's experts to the first GPU
         compute[plan.homes[-plan.gpu_layers]] += shape.largest_expert_layer
     head = sum(_kv_bytes(layer, shape, plan, options) for layer in shape.draft_layers)
-    head += max((activations + mask) * SHORT_BATCH // max(plan.prefill, 4 * SHORT_BATCH), logits) * bool(shape.draft_layers)
+    if shape.draft_layers:
+        head += max((activations + mask) * SHORT_BATCH // max(plan.prefill, 4 * SHORT_BATCH), logits)
     copies = plan.sequences * (1 + plan.snapshots)
     return Buffers(
         kv={index: _kv_bytes(layer, shape, plan, options) for index, layer in enumerate(shape.layers)},

@@ -84,7 +84,9 @@ FAMILIES = {
     # Merged gate and up, GELU, and a scale for each expert.
     "gemma4": Family("gemma4", [_GEMMA], _GEMMA_SETTINGS, others={"rope_freqs": (HEAD // 2,)}),
     # A type that has no kernel of Strata's, and a scale in the middle of the block.
-    "gemma4-q4_1": Family("gemma4", [_GEMMA | _scales("gate_up")], _GEMMA_SETTINGS, "Q4_1", {"rope_freqs": (HEAD // 2,)}),
+    "gemma4-q4_1": Family(
+        "gemma4", [_GEMMA | _scales("gate_up")], _GEMMA_SETTINGS, "Q4_1", {"rope_freqs": (HEAD // 2,)}
+    ),
     # No gate, squared ReLU, narrower inputs than the router's, and layers with no experts or with fewer.
     "nemotron": Family(
         "nemotron_h_moe",
@@ -114,7 +116,11 @@ FAMILIES = {
     # The router's weights come first.
     "llama4": Family("llama4", [_PLAIN | _feed_forward("_shexp")], {"interleave_moe_layer_step": 1}),
     # Clamps as operations of their own.
-    "step35": Family("step35", [_PLAIN | _feed_forward("_shexp")], _SLIDING | {"swiglu_clamp_exp": 1.0, "expert_shared_feed_forward_length": WIDTH}),
+    "step35": Family(
+        "step35",
+        [_PLAIN | _feed_forward("_shexp")],
+        _SLIDING | {"swiglu_clamp_exp": 1.0, "expert_shared_feed_forward_length": WIDTH},
+    ),
     # A clamped SwiGLU, as in DeepSeek V4 and GLM 5.
     "maple": Family("maple", [_PLAIN | _HEAD_NORMS], _SLIDING | {"swiglu_clamp_exp": 1.0}),
     # A gated ReLU.
@@ -150,7 +156,8 @@ FAMILIES = {
         ],
         _SLIDING | {
             "post_norm_epsilon": 1e-6, "rope.freq_base_swa": 1e4, "final_logit_softcapping": 30.0, "logit_scale": 1.0,
-            "moe_latent_size": LATENT, "expert_weights_scale": 1.0, "expert_gating_func": 2, "expert_weights_norm": True,
+            "moe_latent_size": LATENT, "expert_weights_scale": 1.0, "expert_gating_func": 2,
+            "expert_weights_norm": True,
         },
     ),
 }  # fmt: skip
