@@ -13,6 +13,7 @@ from strata_cli.chat.landmarks import find_landmarks
 from strata_cli.chat.preparation import prepare_turn
 from strata_cli.chat.prompter import Prompter
 from strata_cli.chat.template import PLAIN_TEMPLATE, Template
+from strata_cli.chat.tool_names import with_writable_names
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.isolated import quantize
@@ -49,13 +50,16 @@ class ChatModel:
         for notice in (*info.notices, *self.prompter.notices):
             reporter.notice(notice)
 
+    def _as_seen(self, turn: Turn) -> Turn:
+        return with_writable_names(prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures))
+
     def count_tokens(self, turn: Turn) -> int:
-        turn = prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures)
+        turn = self._as_seen(turn)
         return len(self.engine.tokenize(self.prompter.prompt(turn).parts))
 
     def prepare(self, turn: Turn) -> Request:
         """Raises RequestError if the turn can't be run."""
-        turn = prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures)
+        turn = self._as_seen(turn)
         prompt = self.prompter.prompt(turn)
         landmarks = find_landmarks(turn, prompt.parts, lambda tagged: self.prompter.prompt(tagged).parts)
         tokenized = self.engine.locate(prompt.parts, [landmark.position for landmark in landmarks])

@@ -57,6 +57,7 @@ class Tool:
     description: str = ""
     parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    client_name: str | None = None  # what a call of it is reported as, if the model knows it by another name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from strata_cli.chat.formats.detection import format_of
 from strata_cli.chat.formats.hermes import GENERIC
 from strata_cli.chat.history import RESULT_CLOSE, RESULT_OPEN, HistoryWriter
 from strata_cli.chat.markup.grammars import call_grammar, reply_grammar
-from strata_cli.chat.markup.layout import NAME, layout
+from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.opening import Opener
 from strata_cli.chat.markup.parser import Expectation, ReplyParser
 from strata_cli.chat.template import Template
@@ -125,11 +125,6 @@ class Prompter:
 
     def request(self, turn: Turn, prompt: Prompt, tokens: list[int]) -> Request:
         tools, constrained = turn.callable_tools, _is_constrained(turn)
-        if unwritable := [tool.name for tool in tools if not NAME.fullmatch(tool.name)]:
-            raise RequestError(
-                f"A model can't write the tool name {unwritable[0][:128]!r} in a call. "
-                "Use up to 256 letters, digits, underscores, dots and hyphens."
-            )
         closings = self._opener.closings(prompt.opening, constrained=constrained, may_call=bool(tools))
         after_thinking = constrained and bool(prompt.opening)
         # Under a reply's grammar, only a call that breaks out of the thinking needs one of its own.

@@ -233,8 +233,9 @@ class ReplyParser(Parser):
         name = (head.fields.get("name") or (yield from read_name_behind(self._scanner))) if tools else None
         if not name or (self._expected.withheld and name not in tools):
             return False
-        self._events.append(CallStart(name))
-        call = OpenCall(tools.get(name) or Tool(name), self._scanner, self._add_arguments, self._calls)
+        tool = tools.get(name) or Tool(name)
+        self._events.append(CallStart(tool.client_name or name))
+        call = OpenCall(tool, self._scanner, self._add_arguments, self._calls)
         if whole := (yield from self._calls.arguments.read(call)):
             self._events.append(CallEnd())
         self.calls_read += 1
