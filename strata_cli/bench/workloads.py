@@ -121,8 +121,8 @@ def workloads(vocabulary: int) -> list[Workload]:
         Workload("first token, cached", "ms", partial(_first_token, vocabulary, True)),
         Workload(f"parallel, {_STREAMS} streams", "tok/s", _parallel),
         Workload("code edit", "tok/s", _code_edit, 1024),
-        Workload("busy core, decode", "tok/s", partial(_beside_a_busy_program, partial(decode, tokens=64))),
+        Workload("busy decode", "tok/s", partial(_beside_a_busy_program, partial(decode, tokens=64))),
         Workload(
-            "busy core, prefill", "tok/s", partial(_beside_a_busy_program, partial(_prefill, vocabulary, 0)), _CHUNK + 8
+            "busy prefill", "tok/s", partial(_beside_a_busy_program, partial(_prefill, vocabulary, 0)), _CHUNK + 8
         ),
     ]
