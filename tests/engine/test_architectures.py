@@ -47,7 +47,7 @@ def test_drafts_do_not_change_greedy_output(files):
 
 @pytest.mark.parametrize("parallel", [1, 4])
 def test_a_second_turn_reuses_the_first_and_matches_a_cold_run(files, parallel):
-    second = turn(TEXT * 2, "Not what the model said.", "Go on.", max_tokens=16, logprobs=2)
+    second = turn(TEXT * 2, "Not what the model said.", "Go on.", max_tokens=16, logprobs=5)
     with load(files[0], mtp=files[1]) as model:
         cold = run(model, model.prepare(second))
     with load(files[0], mtp=files[1], parallel=parallel) as model:
@@ -56,7 +56,7 @@ def test_a_second_turn_reuses_the_first_and_matches_a_cold_run(files, parallel):
         warm, again = (run(model, model.prepare(second)) for _ in range(2))
     assert cold.finish.cached_tokens == 0
     for reply, earlier in ((warm, first), (again, warm)):
-        assert reply.finish.cached_tokens >= earlier.finish.prompt_tokens - len("<assistant\n")
+        assert reply.finish.cached_tokens >= earlier.finish.prompt_tokens - 16  # the end of a message, and a header
         assert_same_until_a_near_tie(cold, reply)
         assert reply.scores[0].logprob == pytest.approx(cold.scores[0].logprob, abs=0.03)
 

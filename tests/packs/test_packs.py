@@ -93,7 +93,7 @@ def test_a_conversion_tokenizes_and_predicts_as_the_original_does(packed, safete
     """The expected values are from transformers, in float32."""
     with load(packed(safetensors(SMOL), "--quant", "f16")) as model:
         assert model.engine.tokenize(["Hello, world!"]) == [19556, 28, 905, 17]
-        top = complete(model, "The capital of France is", max_tokens=1).scores[0].top
+        top = complete(model, "The capital of France is", max_tokens=1).scores[0].top[:2]
     assert [(c.piece, c.logprob) for c in top] == [
         (b" Paris", pytest.approx(-0.756, abs=0.02)),
         (b" the", pytest.approx(-1.325, abs=0.02)),
