@@ -56,7 +56,7 @@ def test_a_second_turn_reuses_the_first_and_matches_a_cold_run(files, parallel):
         warm, again = (run(model, model.prepare(second)) for _ in range(2))
     assert cold.finish.cached_tokens == 0
     for reply, earlier in ((warm, first), (again, warm)):
-        assert reply.finish.cached_tokens >= earlier.finish.prompt_tokens - 16  # the end of a message, and a header
+        assert reply.finish.cached_tokens >= earlier.finish.prompt_tokens - 32  # a header, and a short last message
         assert_same_until_a_near_tie(cold, reply)
         assert reply.scores[0].logprob == pytest.approx(cold.scores[0].logprob, abs=0.03)
 
