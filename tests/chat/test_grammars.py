@@ -122,6 +122,7 @@ def check_schema(format_, schema, chance):
 @settings(max_examples=40)
 @example({"oneOf": [{"$ref": "#"}, {}], "type": "no type"})
 @given(SCHEMAS)
+@pytest.mark.slow
 def test_a_tool_that_is_not_strict_is_never_refused_and_its_calls_can_be_read(format_, schema):
     check_schema(format_, schema, random.Random(0))
     check_schema(format_, closed(a=schema), random.Random(0))

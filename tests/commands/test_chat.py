@@ -50,6 +50,7 @@ def test_continue_works_in_a_pipe(home, smol):
     assert "Biscuit" in succeeds("chat", "-c", "-p", "What is my dog called?", "--max-tokens", 20).stdout
 
 
+@pytest.mark.slow
 def test_bad_input_gives_a_short_error(home, tiny, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(tiny.read_bytes()[:-1000])
     (tmp_path / "text.gguf").write_text("hello")
@@ -119,6 +120,7 @@ def test_help_imports_nothing_heavy():
     }
 
 
+@pytest.mark.slow
 def test_doctor_reports_and_keeps_secrets(home, tiny):
     succeeds("chat", tiny, "-p", "Hi", "--max-tokens", 1)
     report = succeeds("doctor", env={"STRATA_API_KEY": "sesame"}).stdout
@@ -146,6 +148,7 @@ def test_bench_measures_both_backends(smol):
     )
 
 
+@pytest.mark.slow
 def test_bench_against_a_server_prints_a_table(tiny):
     with serving(tiny) as server:
         table = succeeds(

@@ -20,6 +20,7 @@ def files(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.slow
 def test_logits_agree_with_stock_ggml(files, batch):
     ours, counters, _ = logits_of(spec_of(files[0]), TEXT, batch)
     theirs = logits_of(spec_of(files[0], backend="ggml"), TEXT, batch)[0]
@@ -28,12 +29,14 @@ def test_logits_agree_with_stock_ggml(files, batch):
     assert np.quantile(np.abs(ours - theirs).max(axis=1), 0.9) < 0.04 * ours.std()
 
 
+@pytest.mark.slow
 def test_the_disk_tier_gives_the_same_bits(files):
     spec = spec_of(files[0])
     tiered, counters, _ = logits_of(spec_of(files[0], ram_budget_gib=0.7 * spec.shape.expert_bytes / 2**30), TEXT, 3)
     assert counters["disk_misses"] > 32 and (tiered == logits_of(spec, TEXT, 3)[0]).all()
 
 
+@pytest.mark.slow
 def test_drafts_do_not_change_greedy_output(files):
     with load(files[0], spec=0) as model:
         plain = complete(model, TEXT, max_tokens=60)
@@ -46,6 +49,7 @@ def test_drafts_do_not_change_greedy_output(files):
 
 
 @pytest.mark.parametrize("parallel", [1, 4])
+@pytest.mark.slow
 def test_a_second_turn_reuses_the_first_and_matches_a_cold_run(files, parallel):
     second = turn(TEXT * 2, "Not what the model said.", "Go on.", max_tokens=16, logprobs=5)
     with load(files[0], mtp=files[1]) as model:

@@ -51,6 +51,7 @@ def decodes_of_kept_tokens(rig, reply):
 
 
 @pytest.mark.parametrize("name", ["smol", "tiny"])
+@pytest.mark.slow
 def test_a_budget_never_reads_the_thinking_again_whatever_the_overshoot(request, name, foresight):
     with Rig(request.getfixturevalue(name), spec=DRAFT, prefix_cache_mib=0) as rig:
         rig.model.head = None

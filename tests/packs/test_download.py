@@ -241,6 +241,7 @@ def test_reads_references(text, expected):
     assert parse_reference(text, []) == expected
 
 
+@pytest.mark.slow
 def test_downloads_from_the_real_hub(home, tmp_path):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert "Downloading model.safetensors" in succeeds("pack", source, env={"HF_HUB_CACHE": str(tmp_path)}).stderr

@@ -167,6 +167,7 @@ class Judge(Survey):
 
 
 @pytest.mark.parametrize(("room", "expected"), [(-1, "Q2_0"), (0, "Q2_0"), (1, "Q4_0"), (2, "Q6_K"), (9, "Q8_0")])
+@pytest.mark.slow
 def test_a_short_name_is_the_largest_quantization_that_runs_well(mock, tiny, room, expected):
     data = tiny.read_bytes()
     mock.files = {f"a-{q}.gguf": data + bytes(n) for n, q in enumerate(["Q2_0", "Q4_0", "Q6_K", "Q8_0", "BF16"])}

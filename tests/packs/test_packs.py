@@ -14,6 +14,7 @@ from tests.support.program import eventually, fails, is_gone, start, strata, suc
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_a_users_gguf_is_referred_to_and_outlives_its_pack(home, tiny, tmp_path):
     own = shutil.copy(tiny, tmp_path / "My Model [v2].gguf")
     assert succeeds("pack", own).stdout == succeeds("pack", own).stdout == "my-model-v2\n"

@@ -214,6 +214,7 @@ def test_a_full_queue_is_429_with_retry_after(model, http):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_bad_request_is_a_400_that_says_why(http, path, body, words):
     response = http.post(path, content=body if isinstance(body, bytes) else json.dumps(BODIES[path] | body))
     assert response.status_code == 400 and words in response.json()["error"]["message"]

@@ -240,6 +240,7 @@ def test_every_example_runs(server, smol, example):
     assert {"evaluate.py": "exact_match"}.get(example.name, "Paris") in result.stdout
 
 
+@pytest.mark.slow
 def test_sigterm_ends_open_streams_cleanly(home, tiny):
     with serving(tiny, "--api-key", "sesame", "--spec", 0) as running:
         engine = running.engine_process()
@@ -254,6 +255,7 @@ def test_sigterm_ends_open_streams_cleanly(home, tiny):
     assert strata("status").returncode == 3
 
 
+@pytest.mark.slow
 def test_after_a_crash_no_orphan_is_left_and_no_stranger_is_signalled(home, tiny):
     with (
         serving(tiny) as running,
@@ -273,6 +275,7 @@ def test_after_a_crash_no_orphan_is_left_and_no_stranger_is_signalled(home, tiny
         assert "Stopped" in succeeds("stop").stdout and is_gone(running.record.pid)
 
 
+@pytest.mark.slow
 def test_a_background_start_that_fails_gives_the_reason_and_a_public_address_a_warning(home, tiny):
     result = strata("serve", tiny, "--background", "--port", 0, "--host", "0.0.0.0", "--max-context", 10**6)
     assert (

@@ -200,6 +200,7 @@ async def test_escape_keeps_the_partial_answer_which_can_be_continued_retried_or
 
 
 @piloted
+@pytest.mark.slow
 async def test_commands_complete_explain_and_reach_the_request(chatting, tmp_path):
     async with chatting("one\ntwo", template=THINKING_CHATML) as (user, engine):
         await user.pilot.press(*"/sy")
@@ -294,6 +295,7 @@ async def test_chats_are_searched_reopened_and_deleted(chatting):
 
 
 @piloted
+@pytest.mark.slow
 async def test_with_200_messages_typing_and_scrolling_work_during_a_reply(chatting):
     entries = [
         Entry(("user", "assistant")[n % 2], f"Message {n}\n\n{RICH_REPLY * (n % 2)}", ending=FinishReason.END_OF_TURN)
@@ -318,6 +320,7 @@ async def test_with_200_messages_typing_and_scrolling_work_during_a_reply(chatti
 
 
 @piloted
+@pytest.mark.slow
 async def test_with_no_model_a_picker_leads_through_packing(monkeypatch, tiny):
     monkeypatch.setattr(
         dialogs,
@@ -375,6 +378,7 @@ async def test_after_kill_9_in_mid_reply_the_partial_answer_is_there(chatting, s
 
 
 @piloted
+@pytest.mark.slow
 async def test_the_monitor_shows_requests_memory_and_experts(tiny, monkeypatch):
     monkeypatch.setattr(monitor, "POLL_SECONDS", 0.1)
     with serving(tiny, "--api-key", "sesame") as server:
