@@ -9,6 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 from strata_cli.packs.packer import STARTER_MODEL
@@ -41,6 +42,8 @@ def session_home(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("STRATA_")]:
             patch.delenv(name)
         patch.setenv("STRATA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("HF_HUB_OFFLINE", raising=False)  # it would also keep Strata from the mock of the Hub
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setenv("STRATA_DISK_CACHE_GIB", "0")  # or one test's conversation would be another's cached prefix
         yield
 
