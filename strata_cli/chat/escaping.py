@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from strata_cli.base.patterns import longest_of
 from strata_cli.base.pictures import Picture
 from strata_cli.engine.types.messages import PromptPart, Seam
 
@@ -16,17 +17,6 @@ from strata_cli.engine.types.messages import PromptPart, Seam
 def _private_mark() -> str:
     """Private-use characters, which no template trims or escapes. There are too many for a text to guess them."""
     return "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(6))
-
-
-def _alternatives(words: list[str]) -> str:
-    """A pattern that branches like a trie, so that a thousand special tokens cost no more than a few."""
-    if "" in words:
-        return ""
-    tails: dict[str, list[str]] = {}
-    for word in words:
-        tails.setdefault(word[0], []).append(word[1:])
-    branches = [re.escape(first) + _alternatives(rest) for first, rest in tails.items()]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
 class Escaper:
@@ -37,7 +27,7 @@ class Escaper:
             word[0]: [other[1:] for other in words if other[0] == word[0]] for word in {w[0]: w for w in words}.values()
         }
         self._pattern = re.compile(
-            "|".join(f"{re.escape(c)}(?={_alternatives(rest)})" for c, rest in tails.items()) or "(?!)"
+            "|".join(f"{re.escape(c)}(?={longest_of(rest)})" for c, rest in tails.items()) or "(?!)"
         )
         self._seam, self._picture = _private_mark(), _private_mark()
 
