@@ -1,10 +1,7 @@
 """One-off native work, done in a child process so that it can be interrupted and can't take Strata down."""
 
 import importlib
-import os
 import queue
-import re
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +45,6 @@ def provision_for(spec: ModelSpec) -> Provision:
 
 def measured_plan(spec: ModelSpec) -> Plan:
     return provision_for(spec).plan
-
-
-def may_have_gpus(rpc: str | None) -> bool:
-    """Without the half second that it takes to start llama.cpp and ask."""
-    libraries = (file.name for file in metadata.files("llama-cpp-python") or ())
-    return bool(rpc or os.environ.get("GGML_BACKEND_PATH")) or any(
-        re.search("ggml-(cuda|vulkan|metal|hip|sycl|musa).*[.](so|dll|dylib)", name) for name in libraries
-    )
 
 
 def _serve() -> None:

@@ -1,7 +1,7 @@
 """Finds the stored prefix that serves a prompt best, in time that barely depends on how many there are."""
 
 from bisect import bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import Generic, TypeVar
 
@@ -18,9 +18,6 @@ class PrefixIndex(Generic[Entry]):
     def __init__(self, *, rewinds: bool) -> None:
         self._rewinds = rewinds
         self._items: list[tuple[Tokens, Entry]] = []
-
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(dict.fromkeys(entry for _, entry in self._items))
 
     def add(self, entry: Entry, tokens: Tokens, checkpoints: Iterable[int]) -> None:
         for length in {*checkpoints, len(tokens)}:
