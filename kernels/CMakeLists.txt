@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(strata_kernels CXX)
 
 option(STRATA_CUDA "Build the expert engine's driver for CUDA" OFF)
+option(STRATA_NATIVE "Leave out the kernels that this processor would not use, except AVX2's" OFF)
 option(STRATA_TESTS "Build the kernels' tests" OFF)
 set(STRATA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -30,22 +31,7 @@ target_include_directories(strata_objects PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(strata_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
-    # Only these two files use such instructions, so the library still loads on a processor without them.
-    if(MSVC)
-        set(avx2_options /arch:AVX2)
-        set(avx512_options /arch:AVX512)
-    else()
-        set(avx2_options -mavx2 -mfma -mf16c)
-        if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-            # GCC spills vectors with aligned moves, to a stack that Windows aligns to only 16 bytes.
-            list(APPEND avx2_options -Wa,-muse-unaligned-vector-move)
-        endif()
-        set(avx512_options ${avx2_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-    endif()
-    set_source_files_properties(cpu/x86/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_options}")
-    set_source_files_properties(cpu/x86/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_options}")
-    target_sources(strata_objects PRIVATE cpu/x86/avx2.cpp cpu/x86/avx512.cpp)
-    target_compile_definitions(strata_objects PUBLIC STRATA_X86)
+    include(cpu/x86/instructions.cmake)
 endif()
 
 add_library(strata_kernels MODULE)

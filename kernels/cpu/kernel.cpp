@@ -1,20 +1,12 @@
-// Chooses kernels for this processor. The portable ones lean on ggml's dot products.
+// The table of kernels by type. The portable ones lean on ggml's dot products.
 #include "cpu/kernel.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "cpu/instructions.h"
 #include "ggml/host.h"
-
-#ifdef STRATA_X86
-#include "cpu/x86/kernels.h"
-#ifdef _MSC_VER
-#include <intrin.h>
-#else
-#include <cpuid.h>
-#endif
-#endif
 
 namespace strata::cpu {
 namespace {
@@ -52,7 +44,7 @@ void sigmoid(float* values, int count) {
     for (int index = 0; index < count; ++index) values[index] = 1 / (1 + std::exp(-values[index]));
 }
 
-Table make_table([[maybe_unused]] Instructions instructions) {
+Table make_table(Instructions instructions) {
     Table table{};
     for (size_t index = 0; index < table.size(); ++index) {
         const auto type = ggml::Type(index);
@@ -64,36 +56,8 @@ Table make_table([[maybe_unused]] Instructions instructions) {
         table[index] = {type,  false,    granule,           granule / block * int(input.type_size),
                         block, quantize, multiply_with_ggml};
     }
-#ifdef STRATA_X86
-    if (instructions == Instructions::Avx2) avx2::install_kernels(table.data());
-    if (instructions == Instructions::Avx512) avx512::install_kernels(table.data());
-#endif
+    if (const KernelSet* set = kernel_set(instructions)) set->install(table.data());
     return table;
-}
-
-Instructions detect_instructions() {
-#ifdef STRATA_X86
-    constexpr unsigned kFmaAndF16c = 1u << 12 | 1u << 29;
-#ifdef _MSC_VER
-    constexpr unsigned kAvx512Parts = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
-    int basic[4], extended[4];
-    __cpuid(basic, 1);
-    __cpuidex(extended, 7, 0);
-    const unsigned features = basic[2];
-    const uint64_t saved_registers = features >> 27 & 1 ? _xgetbv(0) : 0;
-    const bool avx2 = (saved_registers & 6) == 6 && (extended[1] >> 5 & 1);
-    const bool avx512 =
-        (saved_registers & 0xe0) == 0xe0 && (extended[1] & kAvx512Parts) == kAvx512Parts && (extended[2] >> 11 & 1);
-#else
-    unsigned unused, features = 0;
-    __get_cpuid(1, &unused, &unused, &features, &unused);
-    const bool avx2 = __builtin_cpu_supports("avx2");
-    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-#endif
-    if (avx2 && (features & kFmaAndF16c) == kFmaAndF16c) return avx512 ? Instructions::Avx512 : Instructions::Avx2;
-#endif
-    return Instructions::Portable;
 }
 
 }  // namespace
@@ -102,31 +66,18 @@ void copy_floats(const float* values, void* copy, int64_t count) {
     std::copy_n(values, count, static_cast<float*>(copy));
 }
 
-Instructions best_instructions() {
-    static const Instructions best = detect_instructions();
-    return best;
-}
-
-const char* describe(Instructions instructions) {
-    return std::array{"ggml's dot products", "AVX2 kernels", "AVX-512 kernels"}[size_t(instructions)];
-}
-
 const Kernel* find_kernel(ggml::Type type, Instructions instructions) {
-    const auto table = [](Instructions wanted) { return make_table(std::min(wanted, best_instructions())); };
-    static const Table tables[] = {table(Instructions::Portable), table(Instructions::Avx2),
-                                   table(Instructions::Avx512)};
+    static const Table tables[] = {make_table(Instructions::Portable), make_table(Instructions::Avx2),
+                                   make_table(Instructions::AvxVnni), make_table(Instructions::Avx512)};
     if (size_t(type) >= size_t(ggml::Type::Count)) return nullptr;
     const Kernel& kernel = tables[size_t(instructions)][size_t(type)];
     return kernel.multiply ? &kernel : nullptr;
 }
 
-const VectorOps& vector_ops([[maybe_unused]] Instructions instructions) {
+const VectorOps& vector_ops(Instructions instructions) {
     static const VectorOps portable{gate, add_scaled, nullptr, sigmoid, nullptr};
-#ifdef STRATA_X86
-    if (instructions == Instructions::Avx2) return avx2::kVectorOps;
-    if (instructions == Instructions::Avx512) return avx512::kVectorOps;
-#endif
-    return portable;
+    const KernelSet* set = kernel_set(instructions);
+    return set ? set->vectors : portable;
 }
 
 }  // namespace strata::cpu

@@ -62,9 +62,10 @@ struct VectorOps {
     DeltaFunction delta_step;  // null if it is left to ggml
 };
 
-// A processor that has one has all before it.
-enum class Instructions { Portable, Avx2, Avx512 };
+// From the slowest to the fastest.
+enum class Instructions { Portable, Avx2, AvxVnni, Avx512, Count };
 
+bool is_usable(Instructions instructions);  // the processor has them, and the library was built for them
 Instructions best_instructions();
 const char* describe(Instructions instructions);
 

@@ -14,8 +14,9 @@ int main(int count, char** arguments) {
         tests::test_claims();
         tests::test_sequence();
     } else {
-        for (int level = 0; level <= int(cpu::best_instructions()); ++level) {
+        for (int level = 0; level < int(cpu::Instructions::Count); ++level) {
             const auto instructions = cpu::Instructions(level);
+            if (!cpu::is_usable(instructions)) continue;
             std::printf("Testing %s\n", cpu::describe(instructions));
             tests::test_products(instructions);
             tests::test_experts(instructions);

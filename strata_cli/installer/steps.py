@@ -80,12 +80,13 @@ def _kernels_step(python: str, root: Path, settings: str, gpu: Accelerator, buil
     # The build folder is kept, so that a change compiles only what it touches.
     folder = root / ".venv" / "setup" / f"kernels-{gpu.name.lower()}"
     kept = "build-dir=" + folder.as_posix().replace("{", "{{").replace("}", "}}")
+    native = "OFF" if "GGML_NATIVE=OFF" in building.get("CMAKE_ARGS", "") else "ON"  # as llama.cpp is built
     return Step(
         "kernels",
         "Building Strata's kernels",
         [python, "-m", "pip", *_INSTALL, *_BUILD, "--config-settings", kept, "--editable", str(root)],
         [settings, _kernel_sources(root)],
-        {**building, "CMAKE_ARGS": f"-DSTRATA_CUDA={'ON' if gpu.cuda_compiler else 'OFF'}"},
+        {**building, "CMAKE_ARGS": f"-DSTRATA_NATIVE={native} -DSTRATA_CUDA={'ON' if gpu.cuda_compiler else 'OFF'}"},
         after=["tools", "libraries"],
     )
 

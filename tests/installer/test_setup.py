@@ -94,7 +94,7 @@ def test_windows_builds_with_ninja_in_visual_studios_environment(tmp_path):
     assert llama.command[0].replace("\\", "/").endswith(".venv/Scripts/python.exe")
     assert {"--no-cache-dir", "--force-reinstall", "llama-cpp-python==0.3.38"} <= set(llama.command)
     assert {"-DGGML_RPC=ON", "-DGGML_CUDA=ON"} <= set(llama.environment["CMAKE_ARGS"].split())
-    assert kernels.environment["CMAKE_ARGS"] == "-DSTRATA_CUDA=ON"
+    assert kernels.environment["CMAKE_ARGS"] == "-DSTRATA_NATIVE=ON -DSTRATA_CUDA=ON"
     for step in (llama, kernels):
         found = [step.environment[name] for name in ("CMAKE_GENERATOR", "CXX", "PATH")]
         assert found == ["Ninja", "cl", "C:\\VS\\bin;C:\\Zoë"]

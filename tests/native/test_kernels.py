@@ -1,6 +1,7 @@
 """Builds and runs the C++ tests in kernels/tests, and builds the library for other targets."""
 
 import os
+import platform
 import re
 import sys
 from functools import partial
@@ -12,7 +13,17 @@ from tests.support.native import KERNELS, call, needs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="they are built for Linux")]
 
-_SANITIZERS = {"release": "", "address-undefined": "address,undefined", "thread": "thread"}
+_SANITIZED = ("-DSTRATA_NATIVE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+_BUILDS = {
+    "release": ("-DSTRATA_NATIVE=ON",),
+    "address-undefined": ("-DSTRATA_SANITIZE=address,undefined", *_SANITIZED),
+    "thread": ("-DSTRATA_SANITIZE=thread", *_SANITIZED),
+    "emulated-vnni": (
+        f"-DCMAKE_CXX_FLAGS=-include {KERNELS / 'tests/emulated_vnni.h'}",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
+    ),
+}
+_RACE_BUILDS = ["release", "address-undefined", "thread"]
 
 
 @pytest.fixture
@@ -23,11 +34,11 @@ def build(pytestconfig):
 def run_tests(build, kind, program, argument):
     from strata_cli.llama.library import llama
 
-    sanitized = (f"-DSTRATA_SANITIZE={_SANITIZERS[kind]}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1") if _SANITIZERS[kind] else ()
-    folder = build(kind, program, "-DSTRATA_TESTS=ON", *sanitized)
+    folder = build(kind, program, "-DSTRATA_TESTS=ON", *_BUILDS[kind])
     # Address randomization as wide as newer kernels use is more than older sanitizers can take.
     output = call("setarch", "-R", folder / "tests" / program, llama._base_path / "libggml.so", argument)
     assert int(re.search(r"(\d+) checks hold, 0 do not", output)[1]) > 500
+    return output
 
 
 @pytest.mark.parametrize("kind", ["release", "address-undefined"])
@@ -35,12 +46,18 @@ def test_the_kernels_match_the_float_reference(build, kind):
     run_tests(build, kind, "kernel_tests", "kernels")
 
 
-@pytest.mark.parametrize("kind", _SANITIZERS)
+def test_the_avx_vnni_kernels_match_it_with_their_instruction_emulated(build):
+    if platform.machine() != "x86_64":
+        pytest.skip("they are for x86")
+    assert "Testing AVX-VNNI" in run_tests(build, "emulated-vnni", "kernel_tests", "kernels")
+
+
+@pytest.mark.parametrize("kind", _RACE_BUILDS)
 def test_the_disk_tier_gives_each_route_its_own_expert(build, kind):
     run_tests(build, kind, "kernel_tests", "tiers")
 
 
-@pytest.mark.parametrize("kind", _SANITIZERS)
+@pytest.mark.parametrize("kind", _RACE_BUILDS)
 def test_the_gpu_engine_gives_each_route_its_own_expert_while_swaps_race_compute(build, kind, tmp_path):
     run_tests(build, kind, "gpu_tests", tmp_path)
 
@@ -85,7 +102,8 @@ def test_compiles_for_arm(build):
 
 def test_compiles_for_every_cuda_generation_and_loads_without_a_card(build):
     needs("nvcc")
-    folder = build("cuda", "strata_kernels", "-DSTRATA_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120")
+    cards = "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120"
+    folder = build("cuda", "strata_kernels", "-DSTRATA_NATIVE=ON", "-DSTRATA_CUDA=ON", cards)
     script = f"""
 import pathlib
 from strata_cli.llama import kernels, library

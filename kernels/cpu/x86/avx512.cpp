@@ -1,3 +1,4 @@
 #define STRATA_ISA avx512
-#define STRATA_VNNI
+#define STRATA_DOT _mm256_dpbusd_epi32
+#define STRATA_WIDE
 #include "cpu/x86/install.h"

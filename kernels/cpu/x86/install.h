@@ -71,10 +71,6 @@ void sigmoid(float* values, int count) {
     update_all(values, values, count, [](__m256 value, __m256) { return logistic(value); });
 }
 
-}  // namespace
-
-const VectorOps kVectorOps{gate, add_scaled, attend, sigmoid, delta_step};
-
 void install_kernels(Kernel* table) {
     read_codebooks(codebooks);
     install_floats<F32>(table, ggml::Type::F32);
@@ -100,5 +96,9 @@ void install_kernels(Kernel* table) {
     install<IQ1_M>(table, ggml::Type::IQ1_M);
     install<IQ1_S>(table, ggml::Type::IQ1_S);
 }
+
+}  // namespace
+
+const KernelSet kKernelSet{install_kernels, {gate, add_scaled, attend, sigmoid, delta_step}};
 
 }  // namespace strata::cpu::STRATA_ISA

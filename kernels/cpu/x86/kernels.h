@@ -2,25 +2,23 @@
 // has its instructions.
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/instructions.h"
 
 namespace strata::cpu {
 
 // With FMA and F16C.
 namespace avx2 {
+extern const KernelSet kKernelSet;
+}
 
-// Replaces the entries of `table`, which is indexed by type, that have a kernel here.
-void install_kernels(Kernel* table);
-extern const VectorOps kVectorOps;
-
-}  // namespace avx2
+// AVX2 with VNNI's products at 256 bits.
+namespace avx_vnni {
+extern const KernelSet kKernelSet;
+}
 
 // F, BW, DQ, VL and VNNI.
 namespace avx512 {
-
-void install_kernels(Kernel* table);
-extern const VectorOps kVectorOps;
-
-}  // namespace avx512
+extern const KernelSet kKernelSet;
+}
 
 }  // namespace strata::cpu

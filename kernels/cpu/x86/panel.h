@@ -4,7 +4,7 @@
 
 #include "cpu/x86/stream.h"
 
-#ifdef STRATA_VNNI
+#ifdef STRATA_WIDE
 #include "cpu/x86/tile_avx512.h"
 #else
 #include "cpu/x86/tile_avx2.h"

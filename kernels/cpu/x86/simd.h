@@ -11,15 +11,19 @@
 
 #ifdef _MSC_VER
 #define STRATA_INLINE __forceinline
+#define STRATA_NO_INLINE __declspec(noinline)
 #define STRATA_UNROLL
+#define STRATA_NO_UNROLL
 #else
 #define STRATA_INLINE inline __attribute__((always_inline))
+#define STRATA_NO_INLINE __attribute__((noinline))
 #define STRATA_UNROLL _Pragma("GCC unroll 16")
+#define STRATA_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace strata::cpu::STRATA_ISA {
 
-#ifdef STRATA_VNNI
+#ifdef STRATA_DOT  // VNNI's product of unsigned and signed bytes, which two instruction sets name differently
 constexpr bool kVnni = true;
 #else
 constexpr bool kVnni = false;
@@ -30,6 +34,20 @@ STRATA_INLINE Value read(const uint8_t* bytes) {
     Value value;
     std::memcpy(&value, bytes, sizeof value);
     return value;
+}
+
+// Hides from the compiler how a value came about, so that it can't rearrange the arithmetic around it.
+STRATA_INLINE void keep_in_register([[maybe_unused]] __m256i& value) {
+#ifndef _MSC_VER
+    asm("" : "+x"(value));
+#endif
+}
+
+// The same keeps it from gathering neighbouring values into a vector, which costs more than storing each.
+STRATA_INLINE void keep_scalar([[maybe_unused]] uint64_t& value) {
+#ifndef _MSC_VER
+    asm("" : "+r"(value));
+#endif
 }
 
 constexpr int smaller(int left, int right) { return left < right ? left : right; }

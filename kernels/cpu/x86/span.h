@@ -52,22 +52,42 @@ STRATA_INLINE void store(Strip& place, const Strip& strip) {
     if constexpr (Type::kCoding == Coding::Affine) place.offsets = strip.offsets;
 }
 
+// One unit of each of eight rows.
+template <class Type>
+STRATA_INLINE void unpack_units(const uint8_t* const* rows, size_t offset, size_t row_bytes, Strip (*strips)[8]) {
+    const auto for_each_strip = [&](auto visit) {
+        STRATA_NO_UNROLL
+        for (int row = 0; row < 8; ++row) {
+            uint8_t padding[Type::kBytes];
+            const Type unit(whole_unit<Type>(rows[row] + offset, row_bytes - offset, padding));
+            STRATA_UNROLL
+            for (int n = 0; n < Type::kStrips; ++n) visit(unit, n, row);
+        }
+    };
+    if constexpr (Type::kLooksUpGrid) {
+        typename Type::Work work[2][8];
+        for_each_strip([&](const Type& unit, int n, int row) { unit.find_indices(n, work[n][row]); });
+        for_each_strip([&](const Type& unit, int n, int row) { unit.look_up(n, work[n][row]); });
+        for_each_strip(
+            [&](const Type& unit, int n, int row) { store<Type>(strips[n][row], unit.strip(n, work[n][row])); });
+    } else {
+        for_each_strip([&](const Type& unit, int n, int row) { store<Type>(strips[n][row], unit.strip(n)); });
+    }
+}
+
 // Rows past the end of the matrix repeat its last row; their results are never stored.
 template <class Type>
 void fill_panel(const Product& product, int first_row, Span<Type>* panel) {
     const size_t row_bytes = product.row_bytes;
     for (int side = 0; side < 2; ++side) {
+        const uint8_t* rows[8];
+        for (int row = 0; row < 8; ++row) {
+            rows[row] = product.weights + smaller(first_row + 8 * side + row, product.rows - 1) * row_bytes;
+        }
         Span<Type>* spans = panel;
         for (size_t offset = 0; offset < row_bytes; offset += Type::kBytes) {
             Strip strips[Type::kStrips][8];
-            for (int row = 0; row < 8; ++row) {
-                const uint8_t* bytes =
-                    product.weights + smaller(first_row + 8 * side + row, product.rows - 1) * row_bytes + offset;
-                uint8_t padding[Type::kBytes];
-                const Type unit(whole_unit<Type>(bytes, row_bytes - offset, padding));
-                STRATA_UNROLL
-                for (int index = 0; index < Type::kStrips; ++index) store<Type>(strips[index][row], unit.strip(index));
-            }
+            unpack_units<Type>(rows, offset, row_bytes, strips);
             for (int index = 0; index < Type::kStrips; ++index, spans += Span<Type>::kPerStrip) {
                 transpose_strips<Type>(strips[index], spans, side);
             }

@@ -2,8 +2,6 @@
 // is still in registers.
 #pragma once
 
-#include <new>
-
 #include "cpu/kernel.h"
 #include "cpu/x86/strip.h"
 
@@ -33,9 +31,9 @@ STRATA_INLINE void prefetch(uintptr_t address) {
 // Adds each lane's 16 products to `wide`.
 template <class Type>
 STRATA_INLINE __m256i add_products(__m256i wide, const Strip& weights, const InputStrip& input) {
-#ifdef STRATA_VNNI
+#ifdef STRATA_DOT
     STRATA_UNROLL
-    for (int k = 0; k < 4; ++k) wide = _mm256_dpbusd_epi32(wide, weights.codes[k], input.codes[k]);
+    for (int k = 0; k < 4; ++k) wide = STRATA_DOT(wide, weights.codes[k], input.codes[k]);
 #else
     constexpr int kDepth = smaller(Type::kDepth, 4);
     STRATA_UNROLL
@@ -62,15 +60,19 @@ STRATA_INLINE __m256 add_strip(__m256 total, const Strip& weights, const InputSt
 }
 
 template <class Type, int Tokens>
+STRATA_INLINE void add_to_tokens(__m256* totals, const Strip& weights, const uint8_t* const* inputs, size_t offset) {
+    STRATA_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+        totals[token] =
+            add_strip<Type>(totals[token], weights, *reinterpret_cast<const InputStrip*>(inputs[token] + offset));
+    }
+}
+
+template <class Type, int Tokens>
 STRATA_INLINE void add_unit(__m256* totals, const Type& unit, const uint8_t* const* inputs, size_t input_offset) {
     STRATA_UNROLL
     for (int index = 0; index < Type::kStrips; ++index) {
-        const Strip weights = unit.strip(index);
-        STRATA_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-            const auto* input = reinterpret_cast<const InputStrip*>(inputs[token] + input_offset);
-            totals[token] = add_strip<Type>(totals[token], weights, input[index]);
-        }
+        add_to_tokens<Type, Tokens>(totals, unit.strip(index), inputs, input_offset + index * sizeof(InputStrip));
     }
 }
 
@@ -112,25 +114,55 @@ void stream_rows(const Product& product) {
     }
 }
 
-// Working out grid indices, and then looking them up, is a chain too long for the processor to overlap with the next.
-// So a row's indices are all worked out first.
+// Moves each strip's work on by a row: looks up the levels of `next`, and finds the indices of `after_next`.
+template <class Type>
+STRATA_INLINE void advance_strip(const uint8_t* next, const uint8_t* after_next, int index, typename Type::Work& work) {
+    Type(next).look_up(index, work);
+    Type(after_next).find_indices(index, work);
+}
+
+template <class Type>
+STRATA_NO_INLINE void advance_row(const uint8_t* next, const uint8_t* after_next, size_t size,
+                                  typename Type::Work* work) {
+    for (size_t offset = 0; offset < size; offset += Type::kBytes, work += 2) {
+        STRATA_UNROLL
+        for (int index = 0; index < 2; ++index)
+            advance_strip<Type>(next + offset, after_next + offset, index, work[index]);
+    }
+}
+
+// The stages of unpacking a grid type use different parts of the processor, and each would wait for what the one before
+// has stored. So they work side by side, a row apart.
 template <class Type, int Tokens>
 void stream_grid_rows(const Product& product) {
-    static_assert(sizeof(Type) <= scratch_bytes(256));
-    const int count = int(product.row_bytes / Type::kBytes);
-    Type* units = reinterpret_cast<Type*>(product.scratch);
+    using Work = typename Type::Work;
+    static_assert(2 * sizeof(Work) <= scratch_bytes(256));
+    constexpr bool kSideBySide = Tokens <= 4;  // with more, it gains too little for its code
+    const size_t row_bytes = product.row_bytes;
+    const auto row_at = [&](int row) { return product.weights + smaller(row, product.rows - 1) * row_bytes; };
     const uint8_t* inputs[Tokens];
     for (int token = 0; token < Tokens; ++token) inputs[token] = product.inputs[token];
+    Work* const works = reinterpret_cast<Work*>(product.scratch);
+    std::memset(works, 0, row_bytes / Type::kBytes * 2 * sizeof(Work));
+    for (int row = 0; row < 2; ++row) advance_row<Type>(row_at(0), row_at(row), row_bytes, works);
 
     for (int row = 0; row < product.rows; ++row) {
-        const size_t start = row * product.row_bytes;
-        const uintptr_t ahead = prefetch_target(product, start + kPrefetchDistance, product.rows * product.row_bytes);
-        for (int n = 0; n < count; ++n) new (units + n) Type(product.weights + start + n * Type::kBytes);
+        const uint8_t *weights = row_at(row), *next = row_at(row + 1), *after_next = row_at(row + 2);
+        const uintptr_t ahead =
+            prefetch_target(product, (row + 2) * row_bytes + kPrefetchDistance, product.rows * row_bytes);
         __m256 totals[Tokens] = {};
-        for (int n = 0; n < count; ++n) {
-            prefetch<Type::kBytes>(ahead + n * Type::kBytes);
-            add_unit<Type, Tokens>(totals, units[n], inputs, n * Type::kStrips * sizeof(InputStrip));
+        Work* work = works;
+        size_t input_offset = 0;
+        for (size_t offset = 0; offset < row_bytes; offset += Type::kBytes) {
+            prefetch<Type::kBytes>(ahead + offset);
+            const Type unit(weights + offset);
+            STRATA_UNROLL
+            for (int index = 0; index < 2; ++index, ++work, input_offset += sizeof(InputStrip)) {
+                add_to_tokens<Type, Tokens>(totals, unit.strip(index, *work), inputs, input_offset);
+                if constexpr (kSideBySide) advance_strip<Type>(next + offset, after_next + offset, index, *work);
+            }
         }
+        if constexpr (!kSideBySide) advance_row<Type>(next, after_next, row_bytes, works);
         STRATA_UNROLL
         for (int token = 0; token < Tokens; ++token)
             product.outputs[token * product.output_stride + row] = sum(totals[token]);

@@ -56,16 +56,31 @@ struct Halves {
     static STRATA_INLINE void arrange(__m256i* groups) { transpose4(groups); }
 };
 
+// Lane n has columns 16n to 16n + 15, four of which go to each vector, as `order` lists them.
+STRATA_INLINE void deal_columns(__m256i* groups, __m128i order) {
+    const __m256i by_column = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    for (int k = 0; k < 4; ++k) groups[k] = _mm256_shuffle_epi8(groups[k], twice(order));
+    transpose4(groups);
+    for (int k = 0; k < 4; ++k) groups[k] = _mm256_permutevar8x32_epi32(groups[k], by_column);
+}
+
 // Byte b of vector k is column 4b + k: what a shift and a mask make of 2-bit codes.
 struct Planes {
     static constexpr bool kPaired = true;
     static constexpr int group(int lane) { return lane / 2; }
     static STRATA_INLINE void arrange(__m256i* groups) {
-        const __m256i by_plane = twice(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-        const __m256i by_column = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-        for (int k = 0; k < 4; ++k) groups[k] = _mm256_shuffle_epi8(groups[k], by_plane);
-        transpose4(groups);
-        for (int k = 0; k < 4; ++k) groups[k] = _mm256_permutevar8x32_epi32(groups[k], by_column);
+        deal_columns(groups, _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    }
+};
+
+// Word n of each vector has two columns of the n-th run of 8, in the order that a byte of signs is easiest to spread
+// in.
+template <bool Paired>
+struct Runs {
+    static constexpr bool kPaired = Paired;
+    static constexpr int group(int lane) { return lane / 2; }
+    static STRATA_INLINE void arrange(__m256i* groups) {
+        deal_columns(groups, _mm_setr_epi8(2, 0, 10, 8, 3, 1, 11, 9, 6, 4, 14, 12, 7, 5, 15, 13));
     }
 };
 

@@ -25,19 +25,31 @@ struct PanelTotals {
     }
 };
 
-// Stops the compiler from regrouping a long sum, which would need more registers than there are.
-STRATA_INLINE void keep_in_register([[maybe_unused]] __m256i& value) {
-#ifndef _MSC_VER
-    asm("" : "+x"(value));
-#endif
+template <class Type>
+STRATA_INLINE __m256i step_inputs(const uint8_t* first_lane, int step) {
+    return repeat4(first_lane + step / Span<Type>::kLanes * 32 + step % Span<Type>::kLanes * 4);
 }
 
-// `inputs[token] + offset` is the span's first lane in that token's strip.
+// Each row's sum of products of codes, for each token.
 template <class Type, int Tokens>
-STRATA_INLINE void add_span(PanelTotals* totals, const Span<Type>& span, const uint8_t* const* inputs, size_t offset) {
-    constexpr int kLanes = Span<Type>::kLanes, kSteps = Span<Type>::kSteps, kDepth = smaller(Type::kDepth, kSteps);
+STRATA_INLINE void sum_span(__m256i (*sums)[2], const Span<Type>& span, const uint8_t* const* inputs, size_t offset) {
+    constexpr int kSteps = Span<Type>::kSteps;
+#ifdef STRATA_DOT
+    STRATA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+        STRATA_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
+            const __m256i input = step_inputs<Type>(inputs[token] + offset, step);
+            STRATA_UNROLL
+            for (int side = 0; side < 2; ++side) {
+                __m256i& sum = sums[token][side];
+                sum = STRATA_DOT(step ? sum : _mm256_setzero_si256(), span.codes[step][side], input);
+            }
+        }
+    }
+#else
+    constexpr int kDepth = smaller(Type::kDepth, kSteps);
     constexpr bool kWidenLast = kDepth == kSteps;
-    __m256i sums[Tokens][2];
     STRATA_UNROLL
     for (int first = 0; first < kSteps; first += kWidenLast ? 1 : kDepth) {
         STRATA_UNROLL
@@ -45,7 +57,7 @@ STRATA_INLINE void add_span(PanelTotals* totals, const Span<Type>& span, const u
             __m256i narrow[2] = {};
             STRATA_UNROLL
             for (int step = first; step < first + (kWidenLast ? 1 : kDepth); ++step) {
-                const __m256i input = repeat4(inputs[token] + offset + step / kLanes * 32 + step % kLanes * 4);
+                const __m256i input = step_inputs<Type>(inputs[token] + offset, step);
                 narrow[0] = _mm256_add_epi16(narrow[0], multiply_codes<Type>(span.codes[step][0], input));
                 narrow[1] = _mm256_add_epi16(narrow[1], multiply_codes<Type>(span.codes[step][1], input));
             }
@@ -54,17 +66,27 @@ STRATA_INLINE void add_span(PanelTotals* totals, const Span<Type>& span, const u
                 __m256i& sum = sums[token][side];
                 const __m256i term = kWidenLast ? narrow[side] : widen(narrow[side]);
                 sum = first == 0 ? term : kWidenLast ? _mm256_add_epi16(sum, term) : _mm256_add_epi32(sum, term);
-                keep_in_register(sum);
+                keep_in_register(sum);  // regrouped, the sums would need more registers than there are
             }
         }
     }
+    STRATA_UNROLL
+    for (int n = 0; n < 2 * Tokens * kWidenLast; ++n) sums[n / 2][n % 2] = widen(sums[n / 2][n % 2]);
+#endif
+}
+
+// `inputs[token] + offset` is the span's first lane in that token's strip.
+template <class Type, int Tokens>
+STRATA_INLINE void add_span(PanelTotals* totals, const Span<Type>& span, const uint8_t* const* inputs, size_t offset) {
+    __m256i sums[Tokens][2];
+    sum_span<Type, Tokens>(sums, span, inputs, offset);
     STRATA_UNROLL
     for (int token = 0; token < Tokens; ++token) {
         const __m256 input_scale = _mm256_castsi256_ps(repeat4(inputs[token] + offset + offsetof(InputStrip, scales)));
         const __m256i input_sum = repeat4(inputs[token] + offset + offsetof(InputStrip, sums));
         STRATA_UNROLL
         for (int side = 0; side < 2; ++side) {
-            __m256i wide = kWidenLast ? widen(sums[token][side]) : sums[token][side];
+            __m256i wide = sums[token][side];
             __m256 total = totals[token].sides[side];
             if constexpr (Type::kCoding == Coding::Centered) wide = _mm256_add_epi32(wide, input_sum);
             if constexpr (Type::kCoding == Coding::Affine) {

@@ -1,0 +1,3 @@
+#define STRATA_ISA avx_vnni
+#define STRATA_DOT _mm256_dpbusd_avx_epi32
+#include "cpu/x86/install.h"
