@@ -17,9 +17,7 @@ class DenseJob final : public Job {
 public:
     DenseJob(const DenseProduct& product, int threads);
     void run(int thread) override;
-
-    // For a job that runs this one as a part of itself.
-    void wait() { multiplying_.wait(bands_ * blocks_); }
+    Upcoming first_weights(int thread) const override;
 
 private:
     void multiply(int thread, int band, int block);
@@ -27,6 +25,7 @@ private:
     DenseProduct dense_;
     int threads_, task_rows_;
     int bands_, blocks_;  // a task multiplies a band of rows by a block of tokens
+    bool shares_inputs_;  // otherwise each thread quantizes them for itself, sooner than it could be handed them
     size_t input_bytes_, inputs_, pointers_, scratch_;
     Phase quantizing_, multiplying_;
 };

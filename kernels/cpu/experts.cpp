@@ -36,7 +36,7 @@ ExpertJob::Inputs ExpertJob::add_inputs(const Projection& projection, int rows) 
 void ExpertJob::run(int thread) {
     preparing_.run_and_wait(input_rows_ + 1, [&](int task) { task ? quantize_input(task - 1) : group_routes(); });
     const int steps = divide_up(block_.up.rows, hidden_step_);
-    expanding_.run_and_wait(group_count_ * steps, [&](int task) {
+    expanding_.run(group_count_ * steps, [&](int task) {
         const Group* groups = shared<Group>(groups_);
         const int next = task + threads_;  // threads mostly take tasks in turn
         const Projection& first = block_.gate ? block_.gate : block_.up;
@@ -45,6 +45,12 @@ void ExpertJob::run(int thread) {
                                       : nullptr;
         compute_hidden(thread, groups[task / steps], task % steps * hidden_step_, upcoming);
     });
+    for (int number = 0; number < group_count_ && thread * output_step_ < block_.down.rows; ++number) {
+        const int row = thread * output_step_, rows = std::min(output_step_, block_.down.rows - row);
+        const uint8_t* weights = weights_at(block_.down, shared<Group>(groups_)[number].expert, row);
+        expanding_.prefetch_until_done(group_count_ * steps, {weights, weights + rows * block_.down.row_bytes});
+    }
+    expanding_.wait(group_count_ * steps);
     // A task owns a band of output rows for all tokens. So no two threads add to one value, and sums are taken in
     // the same order however many threads there are.
     contracting_.run(divide_up(block_.down.rows, output_step_),

@@ -37,6 +37,9 @@ public:
     // Called at most once by each thread. Threads may come late, or not at all: one alone must do the whole job.
     virtual void run(int thread) = 0;
 
+    // What a thread is likely to read first. It is asked before the jobs ahead of this one have run.
+    virtual Upcoming first_weights(int /* thread */) const { return {}; }
+
 protected:
     template <class Item = uint8_t>
     Item* shared(size_t offset) const {
@@ -72,6 +75,7 @@ public:
     }
 
     void wait(int count) const { wait_for(done_, count); }
+    void prefetch_until_done(int count, Upcoming weights) const { prefetch_until(done_, count, weights); }
 
 private:
     alignas(kCacheLine) std::atomic<int> next_{0};

@@ -22,16 +22,25 @@ public:
     }
 
     void attach(uint8_t* workspace) {
-        for (Step& step : steps_) step.job->attach(workspace);
+        const Job* reader = nullptr;
+        for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+            step->job->attach(workspace);
+            step->next_reader = reader;
+            if (step->job->first_weights(0).next) reader = step->job.get();
+        }
     }
 
     // Returns when every job is done.
     void run(int thread) {
+        const Job* reader = nullptr;
+        Upcoming weights;
         for (Step& step : steps_) {
             if (step.enter()) {
                 step.job->run(thread);
                 step.leave();
             }
+            if (step.next_reader != reader && (reader = step.next_reader)) weights = reader->first_weights(thread);
+            if (reader) prefetch_until(step.unfinished, 0, weights);
             wait_for(step.unfinished, 0);
         }
     }
@@ -41,6 +50,7 @@ private:
     struct Step {
         static constexpr int kClosed = 1 << 30;
         std::unique_ptr<Job> job;
+        const Job* next_reader = nullptr;                 // the first later job that names its weights
         alignas(kCacheLine) std::atomic<int> entered{0};  // a count, and perhaps kClosed
         // Whoever closes the job trades kClosed here for that count. It has its own line, which waiting threads read.
         alignas(kCacheLine) std::atomic<int> unfinished{kClosed};

@@ -16,12 +16,22 @@ namespace {
 // Several times what it costs to wake a thread, and a small part of a time slice.
 constexpr std::chrono::microseconds kLongestSpin{200};
 
+constexpr size_t kPrefetchStep = 1024;  // bytes between looks at the value
+
 // One for all waits, as sleeping is rare.
 struct alignas(kCacheLine) Sleepers {
     std::atomic<int> count{0};
     std::mutex mutex;
     std::condition_variable changed;
 } sleepers;
+
+void prefetch(const uint8_t* address) {
+#if defined(__x86_64__) || defined(_M_X64)
+    _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#elif defined(__GNUC__)
+    __builtin_prefetch(address, 0, 2);
+#endif
+}
 
 bool spin_for(const std::atomic<int>& value, int wanted) {
     for (int spins = 0; spins < 64; ++spins) {
@@ -34,6 +44,14 @@ bool spin_for(const std::atomic<int>& value, int wanted) {
 }
 
 }  // namespace
+
+void prefetch_until(const std::atomic<int>& value, int wanted, Upcoming& weights) {
+    while (weights.next < weights.end && value.load(std::memory_order_relaxed) != wanted) {
+        const size_t step = std::min<size_t>(kPrefetchStep, weights.end - weights.next);
+        for (size_t offset = 0; offset < step; offset += kCacheLine) prefetch(weights.next + offset);
+        weights.next += step;
+    }
+}
 
 void wait_for(const std::atomic<int>& value, int wanted) {
     using Clock = std::chrono::steady_clock;

@@ -5,8 +5,17 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 namespace strata::cpu {
+
+// Weights that a thread is about to read.
+struct Upcoming {
+    const uint8_t *next = nullptr, *end = nullptr;
+};
+
+// Memory would be idle during a wait. This prefetches from `weights`, until none are left or `value` is `wanted`.
+void prefetch_until(const std::atomic<int>& value, int wanted, Upcoming& weights);
 
 // Returns once `value` is `wanted`, which it must then stay.
 void wait_for(const std::atomic<int>& value, int wanted);

@@ -96,6 +96,7 @@ enum class DeviceType : int { Cpu = 0, Gpu = 1, IntegratedGpu = 2, Accelerator =
 constexpr int32_t kFlagOutput = 2;
 constexpr int32_t kFlagCompute = 16;
 constexpr int kAllThreads = -1;
+constexpr int32_t kDescending = 1;
 
 struct Backend;
 struct Buffer;

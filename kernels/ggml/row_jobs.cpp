@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kTaskElements = 16384;
 constexpr int64_t kLeastElements = 4096;  // below this, a job of its own costs what it saves
+constexpr int64_t kLeastSorted = 64;
 
 // Indices in dimensions 1 to 3.
 using Place = std::array<int64_t, 3>;
@@ -156,6 +157,27 @@ Fusion set_short_rows(const Tensor* node, int index) {
     });
 }
 
+// How many of a descending sort's first places anything reads, as a router's choice does; or 0 if all may be read.
+int places_read(const Graph& graph, int index) {
+    const Tensor* node = graph.nodes[index];
+    if (node->op != Op::Argsort || node->op_params[0] != kDescending || index + 1 == graph.n_nodes) return 0;
+    const Tensor* view = graph.nodes[index + 1];
+    const bool takes_first = view->op == Op::View && view->src[0] == node && view->data == node->data &&
+                             std::equal(node->nb, node->nb + 4, view->nb) && is_private(graph, node);
+    return takes_first && has_float_rows(node->src[0]) ? int(view->ne[0]) : 0;
+}
+
+Fusion sort_first(const Tensor* node, int index, int places) {
+    return for_rows(node, index, [node, places](const Place& place) {
+        const float* values = row_at(node->src[0], place);
+        int32_t* order = row_at<int32_t>(node, place);
+        std::iota(order, order + node->ne[0], 0);
+        std::partial_sort(order, order + places, order + node->ne[0], [values](int32_t one, int32_t other) {
+            return values[one] > values[other] || (values[one] == values[other] && one < other);
+        });
+    });
+}
+
 bool sets_short_rows(const Tensor* node) {
     const Tensor* rows = node->src[1];
     return node->op == Op::SetRows && node->ne[0] <= 4 && has_float_rows(node->src[0]) && rows->type == Type::I32 &&
@@ -171,6 +193,8 @@ bool reads_float_rows(const Tensor* node) {
 
 Fusion fuse_rows(const Graph& graph, int index) {
     const Tensor* node = graph.nodes[index];
+    if (const int places = places_read(graph, index); places && node->ne[0] >= kLeastSorted)
+        return sort_first(node, index, places);
     if (!has_float_rows(node) || !node->src[0] || !elements_of(node)) return {};
     if (sets_short_rows(node)) return set_short_rows(node, index);
     if (!reads_float_rows(node)) return {};

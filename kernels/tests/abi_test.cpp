@@ -17,6 +17,7 @@ namespace ours = strata::ggml;
 // clang-format off
 SAME(kBackendApiVersion, GGML_BACKEND_API_VERSION); SAME(kAllThreads, GGML_N_TASKS_MAX);
 SAME(kFlagOutput, GGML_TENSOR_FLAG_OUTPUT); SAME(kFlagCompute, GGML_TENSOR_FLAG_COMPUTE);
+SAME(kDescending, GGML_SORT_ORDER_DESC);
 SAME(Status::AllocationFailed, GGML_STATUS_ALLOC_FAILED); SAME(Status::Success, GGML_STATUS_SUCCESS);
 SAME(DeviceType::Cpu, GGML_BACKEND_DEVICE_TYPE_CPU); SAME(DeviceType::Gpu, GGML_BACKEND_DEVICE_TYPE_GPU);
 SAME(DeviceType::IntegratedGpu, GGML_BACKEND_DEVICE_TYPE_IGPU); SAME(DeviceType::Accelerator, GGML_BACKEND_DEVICE_TYPE_ACCEL);
