@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from strata_cli.llama.huge_pages import MADV_POPULATE_READ, cache_in_huge_pages
 from strata_cli.llama.kernels import Kernels
 from strata_cli.packs.header import TensorInfo
 from strata_cli.planning.plan import DISK, Part, Plan
@@ -19,7 +20,6 @@ Ranges = list[tuple[int, int]]  # starts and lengths
 Choice = Callable[[TensorInfo], bool]
 
 _READ_AHEAD_BYTES = 128 * 1024  # Linux cuts a longer request down to the drive's window, which is at least this
-_MADV_POPULATE_READ = 22
 
 
 def is_tiered(spec: ModelSpec, tensor: TensorInfo) -> bool:
@@ -73,25 +73,34 @@ def _start_reading(spec: ModelSpec, chosen: Choice) -> None:
 
 
 @contextmanager
-def experts_left_on_disk(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Iterator[None]:
-    """A model that llama.cpp loads in here is read but for what the plan leaves on disk."""
-    if not (kernels and plan.size(Part.EXPERTS, DISK)) or sys.platform != "linux":
+def reading_weights(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Iterator[None]:
+    """A model that llama.cpp loads in here is read but for what the plan leaves on disk, and into huge pages."""
+    if not kernels or sys.platform != "linux":
         yield
         return
+    has_disk_tier = plan.size(Part.EXPERTS, DISK) > 0
 
     def is_lazy(tensor: TensorInfo) -> bool:
         return tensor.name == TABLE_TENSOR and plan.size(Part.TABLE, DISK) > 0
 
-    def is_dense(tensor: TensorInfo) -> bool:
-        return not (is_lazy(tensor) or is_tiered(spec, tensor))
+    def is_read(tensor: TensorInfo) -> bool:
+        return not (is_lazy(tensor) or (has_disk_tier and is_tiered(spec, tensor)))
 
-    _start_reading(spec, is_dense)
+    def stays_mapped(tensor: TensorInfo) -> bool:
+        return is_read(tensor) and (not plan.gpu_layers or (plan.in_stream and is_tiered(spec, tensor)))
+
+    for path, ranges in _file_ranges(spec, stays_mapped).items():
+        cache_in_huge_pages(Path(path), ranges)
+    if not has_disk_tier:
+        yield
+        return
+    _start_reading(spec, is_read)
     kernels.map_on_demand(True)
     try:
         yield
     finally:
         kernels.map_on_demand(False)
     if not plan.gpu_layers:  # or the first reply would wait for these pages
-        _advise(mapped_ranges(spec, is_dense), _MADV_POPULATE_READ)
+        _advise(mapped_ranges(spec, is_read), MADV_POPULATE_READ)
     # llama.cpp has turned the system's reading ahead off, which an upload of experts to a GPU needs.
     _advise(mapped_ranges(spec, lambda tensor: not is_lazy(tensor)), mmap.MADV_NORMAL)

@@ -16,7 +16,7 @@ from strata_cli.llama.head_check import with_usable_head
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import Library, allocations, llama
 from strata_cli.llama.loader import Loader
-from strata_cli.llama.mapping import experts_left_on_disk
+from strata_cli.llama.mapping import reading_weights
 from strata_cli.llama.measurer import Measurer
 from strata_cli.llama.support import types_without_kernel
 from strata_cli.llama.threads import ThreadPool
@@ -107,7 +107,7 @@ class Model:
 
         loader = Loader(spec, plan, self._devices, expert_type, self._pool, self._progress)
         self._kept_alive.append(loader)
-        with experts_left_on_disk(spec, plan, self.kernels):
+        with reading_weights(spec, plan, self.kernels):
             self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
         self.vocabulary = Vocabulary(self._handle)
         self.tiers = ExpertTiers(spec, plan, self.kernels, self._notices.append)

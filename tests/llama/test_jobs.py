@@ -49,3 +49,10 @@ def test_states_follow_their_slots_and_threads_change_no_bit(tmp_path, architect
     assert np.array_equal(ours, played(path, threads=3))
     errors = np.abs(ours - theirs).max(axis=1) / ours.std()
     assert np.quantile(errors, 0.9) < 0.04
+
+
+def test_a_router_of_many_experts_chooses_those_that_a_full_sort_would(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.tiny.EXPERTS", 96)
+    path = write_tiny(tmp_path, "qwen35moe")[0]
+    ours, theirs = played(path, threads=2), played(path, backend="ggml", threads=1)
+    assert np.median(np.abs(ours - theirs).max(axis=1)) < 0.04 * ours.std()
