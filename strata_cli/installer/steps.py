@@ -85,7 +85,7 @@ def _kernels_step(python: str, root: Path, settings: str, gpu: Accelerator, buil
         "kernels",
         "Building Strata's kernels",
         [python, "-m", "pip", *_INSTALL, *_BUILD, "--config-settings", kept, "--editable", str(root)],
-        [settings, _kernel_sources(root)],
+        [settings, native, _kernel_sources(root)],
         {**building, "CMAKE_ARGS": f"-DSTRATA_NATIVE={native} -DSTRATA_CUDA={'ON' if gpu.cuda_compiler else 'OFF'}"},
         after=["tools", "libraries"],
     )

@@ -150,6 +150,8 @@ def test_each_step_runs_again_only_when_what_it_depends_on_changes(tmp_path, mon
     assert steps_run(extras=["test"]) == ["test"]
     (tmp_path / "kernels/new.cpp").write_text("int x;")
     assert steps_run() == ["kernels"]
+    portable = system(tmp_path, programs=["nvcc"], outputs={"c++": "g++ 12"}, CMAKE_ARGS="-DGGML_NATIVE=OFF")
+    assert steps_run(portable) == ["llama.cpp", "kernels", "model"]
     with_card = system(tmp_path, programs=["nvcc"], outputs={"c++": "g++ 12", **NVIDIA})
     assert steps_run(with_card) == ["llama.cpp", "kernels", "model"]
 

@@ -37,4 +37,5 @@ def build(config, name, target, *options):
 
 def build_test_device(config):
     """The library to name in GGML_BACKEND_PATH."""
-    return build(config, "release", "strata_test_device", "-DSTRATA_TESTS=ON") / "tests" / "strata_test_device.so"
+    folder = build(config, "release", "strata_test_device", "-DSTRATA_TESTS=ON", "-DSTRATA_NATIVE=ON")
+    return folder / "tests" / "strata_test_device.so"
