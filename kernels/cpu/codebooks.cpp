@@ -50,6 +50,8 @@ void read_grid(Grid<Entries>& grid, const std::vector<int>& shifts, Values value
         for (size_t column = 0; column < shifts.size(); ++column)
             word |= number(entries[index][column]) << shifts[column];
         grid.words[4 * index + 3] = uint16_t(word);
+        grid.planes[0][index] = uint8_t(word);
+        grid.planes[1][index] = uint8_t(word >> 8);
     }
     const int zero = *levels.rbegin(), flag = 32 / int(shifts.size());
     for (const int value : levels) {

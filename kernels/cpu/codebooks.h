@@ -11,7 +11,8 @@ struct Grid {
     // Each entry comes after three words of zeros, and the last has three more after it. So 64 bits that are read
     // around an entry have it alone, in whichever word the reader wants it.
     alignas(64) uint16_t words[4 * Entries + 3];
-    uint8_t codes[16];  // of each level, and then of each again for a weight whose flag is set
+    alignas(64) uint8_t planes[2][Entries];  // the same entries' low bytes, and their high bytes
+    uint8_t codes[16];                       // of each level, and then of each again for a weight whose flag is set
 };
 
 struct Codebooks {

@@ -55,6 +55,14 @@ Sets find_sets() {
 #endif
 #ifdef STRATA_HAS_AVX512
     if (has_avx512) sets[size_t(Instructions::Avx512)] = &avx512::kKernelSet;
+    if (has_avx512 && (Leaf(7, 0).c >> 1 & 1)) {
+        const auto install = [](Kernel* table) {
+            avx512::kKernelSet.install(table);
+            avx512_vbmi::replace_grid_kernels(table);
+        };
+        static const KernelSet with_vbmi{install, avx512::kKernelSet.vectors};
+        sets[size_t(Instructions::Avx512Vbmi)] = &with_vbmi;
+    }
 #endif
     return sets;
 }
@@ -84,8 +92,8 @@ Instructions best_instructions() {
 }
 
 const char* describe(Instructions instructions) {
-    return std::array{"ggml's dot products", "AVX2 kernels", "AVX-VNNI kernels",
-                      "AVX-512 kernels"}[size_t(instructions)];
+    return std::array{"ggml's dot products", "AVX2 kernels", "AVX-VNNI kernels", "AVX-512 kernels",
+                      "AVX-512 kernels with VBMI"}[size_t(instructions)];
 }
 
 }  // namespace strata::cpu

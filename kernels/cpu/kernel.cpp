@@ -67,8 +67,11 @@ void copy_floats(const float* values, void* copy, int64_t count) {
 }
 
 const Kernel* find_kernel(ggml::Type type, Instructions instructions) {
-    static const Table tables[] = {make_table(Instructions::Portable), make_table(Instructions::Avx2),
-                                   make_table(Instructions::AvxVnni), make_table(Instructions::Avx512)};
+    static const auto tables = [] {
+        std::array<Table, size_t(Instructions::Count)> all;
+        for (size_t level = 0; level < all.size(); ++level) all[level] = make_table(Instructions(level));
+        return all;
+    }();
     if (size_t(type) >= size_t(ggml::Type::Count)) return nullptr;
     const Kernel& kernel = tables[size_t(instructions)][size_t(type)];
     return kernel.multiply ? &kernel : nullptr;

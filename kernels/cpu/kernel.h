@@ -63,7 +63,7 @@ struct VectorOps {
 };
 
 // From the slowest to the fastest.
-enum class Instructions { Portable, Avx2, AvxVnni, Avx512, Count };
+enum class Instructions { Portable, Avx2, AvxVnni, Avx512, Avx512Vbmi, Count };
 
 bool is_usable(Instructions instructions);  // the processor has them, and the library was built for them
 Instructions best_instructions();

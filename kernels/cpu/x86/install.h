@@ -6,6 +6,7 @@
 #include "cpu/x86/floats.h"
 #include "cpu/x86/formats.h"
 #include "cpu/x86/grid_formats.h"
+#include "cpu/x86/iq1_formats.h"
 #include "cpu/x86/kernels.h"
 #include "cpu/x86/panel.h"
 #include "cpu/x86/quantize.h"
@@ -16,15 +17,6 @@ namespace strata::cpu::STRATA_ISA {
 Codebooks codebooks;
 
 namespace {
-
-template <class Type>
-void multiply(const Kernel&, const Product& product) {
-    if (product.tokens <= kMostStreamedTokens<Type>) {
-        multiply_streaming<Type>(product);
-    } else {
-        multiply_panels<Type>(product);
-    }
-}
 
 template <class Type>
 void install(Kernel* table, ggml::Type type) {

@@ -21,4 +21,9 @@ namespace avx512 {
 extern const KernelSet kKernelSet;
 }
 
+// The same with VBMI. It improves on a table that has the AVX-512 kernels.
+namespace avx512_vbmi {
+void replace_grid_kernels(Kernel* table);
+}
+
 }  // namespace strata::cpu

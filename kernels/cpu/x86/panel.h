@@ -69,4 +69,13 @@ void multiply_panels(const Product& product) {
     }
 }
 
+template <class Type>
+void multiply(const Kernel&, const Product& product) {
+    if (product.tokens <= kMostStreamedTokens<Type>) {
+        multiply_streaming<Type>(product);
+    } else {
+        multiply_panels<Type>(product);
+    }
+}
+
 }  // namespace strata::cpu::STRATA_ISA

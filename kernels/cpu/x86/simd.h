@@ -37,9 +37,10 @@ STRATA_INLINE Value read(const uint8_t* bytes) {
 }
 
 // Hides from the compiler how a value came about, so that it can't rearrange the arithmetic around it.
-STRATA_INLINE void keep_in_register([[maybe_unused]] __m256i& value) {
+template <class Vector>
+STRATA_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
 #ifndef _MSC_VER
-    asm("" : "+x"(value));
+    asm("" : "+v"(value));
 #endif
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernel.h"
-#include "cpu/x86/strip.h"
+#include "cpu/x86/grid_formats.h"
 
 namespace strata::cpu::STRATA_ISA {
 
@@ -43,35 +43,15 @@ STRATA_INLINE void transpose_strips(const Strip* rows, Span<Type>* spans, int si
     }
 }
 
-// A vector at a time: GCC copies a whole strip in pieces of 8 and 16 bytes, which takes longer than unpacking it.
-template <class Type>
-STRATA_INLINE void store(Strip& place, const Strip& strip) {
-    STRATA_UNROLL
-    for (int k = 0; k < 4; ++k) place.codes[k] = strip.codes[k];
-    place.scales = strip.scales;
-    if constexpr (Type::kCoding == Coding::Affine) place.offsets = strip.offsets;
-}
-
 // One unit of each of eight rows.
 template <class Type>
 STRATA_INLINE void unpack_units(const uint8_t* const* rows, size_t offset, size_t row_bytes, Strip (*strips)[8]) {
-    const auto for_each_strip = [&](auto visit) {
-        STRATA_NO_UNROLL
-        for (int row = 0; row < 8; ++row) {
-            uint8_t padding[Type::kBytes];
-            const Type unit(whole_unit<Type>(rows[row] + offset, row_bytes - offset, padding));
-            STRATA_UNROLL
-            for (int n = 0; n < Type::kStrips; ++n) visit(unit, n, row);
-        }
-    };
-    if constexpr (Type::kLooksUpGrid) {
-        typename Type::Work work[2][8];
-        for_each_strip([&](const Type& unit, int n, int row) { unit.find_indices(n, work[n][row]); });
-        for_each_strip([&](const Type& unit, int n, int row) { unit.look_up(n, work[n][row]); });
-        for_each_strip(
-            [&](const Type& unit, int n, int row) { store<Type>(strips[n][row], unit.strip(n, work[n][row])); });
-    } else {
-        for_each_strip([&](const Type& unit, int n, int row) { store<Type>(strips[n][row], unit.strip(n)); });
+    STRATA_NO_UNROLL
+    for (int row = 0; row < 8; ++row) {
+        uint8_t padding[Type::kBytes];
+        const Type unit(whole_unit<Type>(rows[row] + offset, row_bytes - offset, padding));
+        STRATA_UNROLL
+        for (int n = 0; n < Type::kStrips; ++n) store<Type>(strips[n][row], unit.strip(n));
     }
 }
 
@@ -87,7 +67,11 @@ void fill_panel(const Product& product, int first_row, Span<Type>* panel) {
         Span<Type>* spans = panel;
         for (size_t offset = 0; offset < row_bytes; offset += Type::kBytes) {
             Strip strips[Type::kStrips][8];
-            unpack_units<Type>(rows, offset, row_bytes, strips);
+            if constexpr (Type::kLooksUpGrid) {
+                unpack_grid_units<Type>(rows, offset, strips);
+            } else {
+                unpack_units<Type>(rows, offset, row_bytes, strips);
+            }
             for (int index = 0; index < Type::kStrips; ++index, spans += Span<Type>::kPerStrip) {
                 transpose_strips<Type>(strips[index], spans, side);
             }

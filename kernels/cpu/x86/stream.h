@@ -114,60 +114,9 @@ void stream_rows(const Product& product) {
     }
 }
 
-// Moves each strip's work on by a row: looks up the levels of `next`, and finds the indices of `after_next`.
-template <class Type>
-STRATA_INLINE void advance_strip(const uint8_t* next, const uint8_t* after_next, int index, typename Type::Work& work) {
-    Type(next).look_up(index, work);
-    Type(after_next).find_indices(index, work);
-}
-
-template <class Type>
-STRATA_NO_INLINE void advance_row(const uint8_t* next, const uint8_t* after_next, size_t size,
-                                  typename Type::Work* work) {
-    for (size_t offset = 0; offset < size; offset += Type::kBytes, work += 2) {
-        STRATA_UNROLL
-        for (int index = 0; index < 2; ++index)
-            advance_strip<Type>(next + offset, after_next + offset, index, work[index]);
-    }
-}
-
-// The stages of unpacking a grid type use different parts of the processor, and each would wait for what the one before
-// has stored. So they work side by side, a row apart.
+// Defined by whichever of grid_scalar.h and grid_permutes.h the instruction set uses.
 template <class Type, int Tokens>
-void stream_grid_rows(const Product& product) {
-    using Work = typename Type::Work;
-    static_assert(2 * sizeof(Work) <= scratch_bytes(256));
-    constexpr bool kSideBySide = Tokens <= 4;  // with more, it gains too little for its code
-    const size_t row_bytes = product.row_bytes;
-    const auto row_at = [&](int row) { return product.weights + smaller(row, product.rows - 1) * row_bytes; };
-    const uint8_t* inputs[Tokens];
-    for (int token = 0; token < Tokens; ++token) inputs[token] = product.inputs[token];
-    Work* const works = reinterpret_cast<Work*>(product.scratch);
-    std::memset(works, 0, row_bytes / Type::kBytes * 2 * sizeof(Work));
-    for (int row = 0; row < 2; ++row) advance_row<Type>(row_at(0), row_at(row), row_bytes, works);
-
-    for (int row = 0; row < product.rows; ++row) {
-        const uint8_t *weights = row_at(row), *next = row_at(row + 1), *after_next = row_at(row + 2);
-        const uintptr_t ahead =
-            prefetch_target(product, (row + 2) * row_bytes + kPrefetchDistance, product.rows * row_bytes);
-        __m256 totals[Tokens] = {};
-        Work* work = works;
-        size_t input_offset = 0;
-        for (size_t offset = 0; offset < row_bytes; offset += Type::kBytes) {
-            prefetch<Type::kBytes>(ahead + offset);
-            const Type unit(weights + offset);
-            STRATA_UNROLL
-            for (int index = 0; index < 2; ++index, ++work, input_offset += sizeof(InputStrip)) {
-                add_to_tokens<Type, Tokens>(totals, unit.strip(index, *work), inputs, input_offset);
-                if constexpr (kSideBySide) advance_strip<Type>(next + offset, after_next + offset, index, *work);
-            }
-        }
-        if constexpr (!kSideBySide) advance_row<Type>(next, after_next, row_bytes, works);
-        STRATA_UNROLL
-        for (int token = 0; token < Tokens; ++token)
-            product.outputs[token * product.output_stride + row] = sum(totals[token]);
-    }
-}
+void stream_grid_rows(const Product& product);
 
 template <class Type, int Tokens = 1>
 void multiply_streaming(const Product& product) {

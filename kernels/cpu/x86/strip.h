@@ -99,6 +99,15 @@ struct Format {
     static constexpr bool kLooksUpGrid = false;
 };
 
+// A vector at a time: GCC copies a whole strip in pieces of 8 and 16 bytes, which takes longer than unpacking it.
+template <class Type>
+STRATA_INLINE void store(Strip& place, const Strip& strip) {
+    STRATA_UNROLL
+    for (int k = 0; k < 4; ++k) place.codes[k] = strip.codes[k];
+    place.scales = strip.scales;
+    if constexpr (Type::kCoding == Coding::Affine) place.offsets = strip.offsets;
+}
+
 // A Signed type passes its bytes through this. VNNI takes unsigned weights, and has room for them raised by 128.
 STRATA_INLINE __m256i signed_codes(__m256i bytes) {
     return kVnni ? _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) : bytes;
