@@ -100,6 +100,10 @@ def reading_weights(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Ite
         yield
     finally:
         kernels.map_on_demand(False)
+    # An earlier run may have cached the file in huge pages, and each would map the experts beside a dense tensor.
+    left_on_disk = mapped_ranges(spec, lambda tensor: not is_read(tensor))
+    _advise(left_on_disk, mmap.MADV_NOHUGEPAGE)
+    drop_pages(left_on_disk)
     if not plan.gpu_layers:  # or the first reply would wait for these pages
         _advise(mapped_ranges(spec, is_read), MADV_POPULATE_READ)
     # llama.cpp has turned the system's reading ahead off, which an upload of experts to a GPU needs.
