@@ -118,7 +118,9 @@ def test_a_missing_agent_gets_its_install_command_before_anything_is_fetched(hom
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
-def test_the_agent_gets_its_arguments_and_signals_and_leaves_no_key_behind(agents, how):
+def test_the_agent_gets_its_arguments_and_signals_and_leaves_no_key_behind(agents, how, request):
+    before = signal.signal(how, signal.SIG_DFL)  # under nohup, the agent would inherit an ignored SIGHUP
+    request.addfinalizer(lambda: signal.signal(how, before))
     with registered(SERVER):
         process = start("launch", "claude-code", "--", "wait", "--port", "--", env={"no_proxy": "intranet"})
         report = json.loads(process.stdout.readline())
