@@ -7,13 +7,13 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.settings import resolve
 from strata_cli.chat.chat_model import find_model
+from strata_cli.clients.agents.agent import WANTED_CONTEXT, Agent
+from strata_cli.clients.background import start_in_background
+from strata_cli.clients.registry import RunningServer, running_servers
+from strata_cli.clients.remote import load_model
 from strata_cli.commands.serve import warn_if_exposed
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.planning.spec import ModelSpec
-from strata_cli.server.agents import WANTED_CONTEXT, Agent
-from strata_cli.server.background import start_in_background
-from strata_cli.server.client import load_model
-from strata_cli.server.registry import RunningServer, running_servers
 from strata_cli.server.run import claim_port
 
 

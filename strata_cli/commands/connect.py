@@ -7,7 +7,7 @@ import typer
 from strata_cli.commands.flags import PortOption
 
 if TYPE_CHECKING:
-    from strata_cli.server.registry import RunningServer
+    from strata_cli.clients.registry import RunningServer
 
 
 class Client(StrEnum):
@@ -19,9 +19,10 @@ class Client(StrEnum):
 
 def connect(client: Annotated[Client, typer.Argument(case_sensitive=False)], port: PortOption = None) -> None:
     """Print the settings that point a client at the running server."""
+    from strata_cli.clients.agents.agent import WANTED_CONTEXT
+    from strata_cli.clients.agents.catalogue import AGENTS
+    from strata_cli.clients.registry import the_server
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.server.agents import AGENTS, WANTED_CONTEXT
-    from strata_cli.server.registry import the_server
 
     server, reporter = the_server(port), TerminalReporter()
     instruction, settings = _settings(client, server)
@@ -34,18 +35,18 @@ def connect(client: Annotated[Client, typer.Argument(case_sensitive=False)], por
 def _settings(client: Client, server: "RunningServer") -> tuple[str, str]:
     """Where the settings go, and the settings."""
     from strata_cli.base.folders import data_folder
-    from strata_cli.server import client_settings
+    from strata_cli.clients.agents import claude_code, codex, lm_eval, opencode
 
     match client:
         case Client.CLAUDE_CODE:
-            text = json.dumps(client_settings.claude_code_settings(server), indent=2)
+            text = json.dumps(claude_code.claude_code_settings(server), indent=2)
             return "Save this as strata.json, and run `claude --settings strata.json`:", text
         case Client.CODEX:
-            settings = client_settings.codex_settings(server, data_folder() / "codex" / f"{server.model}.json")
+            settings = codex.codex_settings(server, data_folder() / "codex" / f"{server.model}.json")
             settings |= {f"model_providers.strata.http_headers.{name}": text for name, text in server.headers.items()}
-            return "Put this at the top of ~/.codex/config.toml:", "\n".join(client_settings.toml_lines(settings))
+            return "Put this at the top of ~/.codex/config.toml:", "\n".join(codex.toml_lines(settings))
         case Client.OPENCODE:
-            text = json.dumps(client_settings.opencode_settings(server), indent=2)
+            text = json.dumps(opencode.opencode_settings(server), indent=2)
             return "Save this as opencode.json in your project:", text
         case Client.LM_EVAL:
-            return "Run this, with the names of your tasks at the end:", client_settings.lm_eval_command(server)
+            return "Run this, with the names of your tasks at the end:", lm_eval.lm_eval_command(server)

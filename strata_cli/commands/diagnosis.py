@@ -16,6 +16,7 @@ from strata_cli.base.settings import read_config, resolve
 from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompter import format_name_of
+from strata_cli.clients.registry import running_servers
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator
 from strata_cli.llama.isolated import provision_for, quantize, run_isolated
@@ -25,7 +26,6 @@ from strata_cli.packs.store import Store
 from strata_cli.planning.machine import Installation, processor_name
 from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import model_spec
-from strata_cli.server.registry import running_servers
 
 _REBUILD = "Run ./setup.sh (START-HERE.bat on Windows) again."
 

@@ -39,9 +39,9 @@ def launch(
     engine: EngineOptions,
 ) -> None:
     """Run a coding agent on a model, starting a server if none is running. ARGS go to the agent."""
+    from strata_cli.clients.agents.catalogue import AGENTS
     from strata_cli.commands.agent_server import server_for_agent
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.server.agents import AGENTS
 
     agent, reporter = AGENTS[name], TerminalReporter()
     agent.find()  # before the wait for a model

@@ -18,10 +18,10 @@ from strata_cli.chat.chat_model import find_model
 from strata_cli.chat.responder import LocalResponder, Responder
 from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.chat.transcript import describe_ending
+from strata_cli.clients.remote import attach
 from strata_cli.commands.loading import start_model
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
-from strata_cli.server.client import attach
 
 _MAX_PIPED_BYTES = 16 * 10**6
 _PIPE_PATIENCE_SECONDS = 3

@@ -29,10 +29,10 @@ def serve(
 ) -> None:
     """Serve a model, and any pack that a request names, on the OpenAI and Anthropic APIs."""
     from strata_cli.chat.chat_model import find_model
+    from strata_cli.clients.background import start_in_background
     from strata_cli.commands.loading import start_model
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.server import run
-    from strata_cli.server.background import start_in_background
     from strata_cli.server.packs import PackLoader
 
     reporter = TerminalReporter()

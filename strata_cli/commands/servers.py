@@ -9,8 +9,8 @@ def status() -> None:
     """Show the servers that are running, and what each is doing. Exits with 3 if there are none."""
     from strata_cli.base.errors import StrataError
     from strata_cli.base.text import printable
-    from strata_cli.server.client import describe_state, fetch_status
-    from strata_cli.server.registry import running_servers
+    from strata_cli.clients.registry import running_servers
+    from strata_cli.clients.remote import describe_state, fetch_status
 
     servers = running_servers(starting=True)
     for server in servers:
@@ -35,8 +35,8 @@ def logs(
 ) -> None:
     """Print the running server's log, or else the last one's."""
     from strata_cli.base.text import printable
+    from strata_cli.clients.logs import find_log, read_log
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.server.logs import find_log, read_log
 
     path, is_live = find_log(port)
     if not is_live:
@@ -47,8 +47,8 @@ def logs(
 
 def stop(port: PortOption = None) -> None:
     """Stop the running server."""
+    from strata_cli.clients.registry import running_servers, stop_server, the_server
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.server.registry import running_servers, stop_server, the_server
 
     if not running_servers(starting=True):
         print("No server is running.")

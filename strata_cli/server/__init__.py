@@ -1,1 +1,1 @@
-"""The HTTP server: guards, one adapter for each API, and running in the background."""
+"""The HTTP server: guards, one adapter for each API, and which model is loaded."""

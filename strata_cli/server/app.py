@@ -14,11 +14,11 @@ from starlette.routing import Route
 from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.chat.chat_model import ChatModel
+from strata_cli.clients.remote import LOAD_ROUTE, STATUS_ROUTE
 from strata_cli.engine.types.request import Request as EngineRequest
 from strata_cli.server.about import About
 from strata_cli.server.apis import chat_completions, completions, messages, responses
 from strata_cli.server.apis.fields import Generation, Lenient
-from strata_cli.server.client import LOAD_ROUTE, STATUS_ROUTE
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import STREAM_HEADERS, Exchange, Writer
 from strata_cli.server.guards import access_middleware, read_body

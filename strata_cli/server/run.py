@@ -14,11 +14,11 @@ import uvicorn
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.base.progress import Reporter
+from strata_cli.clients.registry import RunningServer, registered
 from strata_cli.server.app import make_app
 from strata_cli.server.host import Card, Host, Loader
 from strata_cli.server.ledger import log
-from strata_cli.server.logs import start_logging
-from strata_cli.server.registry import RunningServer, registered
+from strata_cli.server.log_output import start_logging
 from strata_cli.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep idle connections, so that none is closed as it is reused

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx2
 import psutil
 
-from strata_cli.server.registry import running_servers
+from strata_cli.clients.registry import running_servers
 
 ROOT = Path(__file__).parents[2]
 STRATA = [sys.executable, "-P", "-m", "strata_cli"]

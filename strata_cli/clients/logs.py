@@ -1,7 +1,5 @@
 """The servers' log files: one for each run, of which the last few are kept."""
 
-import logging
-import os
 import sys
 import time
 import uuid
@@ -12,8 +10,7 @@ from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import log_folder
-from strata_cli.base.text import printable
-from strata_cli.server.registry import running_servers, the_server
+from strata_cli.clients.registry import running_servers, the_server
 
 LOG_VARIABLE = "_STRATA_SERVER_LOG"  # set for a server whose standard error is already its log
 _LOGS_KEPT = 10
@@ -32,23 +29,6 @@ def new_log() -> Path:
             with suppress(OSError):  # Windows keeps a file that is being read
                 old.unlink()
     return folder / f"serve-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
-
-
-class _TerminalHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
-        with suppress(OSError, ValueError):
-            print(printable(self.format(record)), file=sys.stderr, flush=True)
-
-
-def start_logging() -> Path:
-    handlers: list[logging.Handler] = [_TerminalHandler()]
-    if not (path := os.environ.get(LOG_VARIABLE)):
-        path = str(new_log())
-        handlers.append(logging.FileHandler(path, encoding="utf-8", errors="replace"))
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers, force=True)
-    logging.getLogger("strata").setLevel(logging.INFO)
-    return Path(path)
 
 
 def find_log(port: int | None) -> tuple[Path, bool]:

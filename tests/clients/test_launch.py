@@ -14,10 +14,10 @@ import pytest
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
+from strata_cli.clients.agents.catalogue import AGENTS
+from strata_cli.clients.registry import RunningServer, registered, running_servers, stop_server
 from strata_cli.commands import agent_server
 from strata_cli.commands.connect import Client, _settings
-from strata_cli.server.agents import AGENTS
-from strata_cli.server.registry import RunningServer, registered, running_servers, stop_server
 from tests.support.program import fails, start, strata
 
 SERVER = RunningServer(

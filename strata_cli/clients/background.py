@@ -11,9 +11,9 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import chosen
-from strata_cli.server.client import LoadingWatch
-from strata_cli.server.logs import LOG_VARIABLE, new_log
-from strata_cli.server.registry import RunningServer, running_servers
+from strata_cli.clients.logs import LOG_VARIABLE, new_log
+from strata_cli.clients.registry import RunningServer, running_servers
+from strata_cli.clients.remote import LoadingWatch
 
 
 def start_in_background(

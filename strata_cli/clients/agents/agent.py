@@ -1,6 +1,5 @@
-"""The coding agents, and how each is run against a server without a change to the user's own settings."""
+"""A coding agent, and how it is run against a server without a change to the user's own settings."""
 
-import json
 import os
 import shutil
 import signal
@@ -12,45 +11,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import write_atomically
-from strata_cli.server.client_settings import (
-    api_key,
-    claude_code_settings,
-    codex_settings,
-    opencode_settings,
-    toml_lines,
-)
-from strata_cli.server.registry import RunningServer
+from strata_cli.clients.registry import RunningServer
 
 WANTED_CONTEXT = 65_536
-_CODEX_KEY_VARIABLE = "STRATA_CODEX_KEY"
 
 Invocation = tuple[list[str], dict[str, str]]  # arguments, and variables to add
-
-
-def _claude_code(server: RunningServer, folder: Path, arguments: Sequence[str]) -> Invocation:
-    # The file outranks the user's own settings, which outrank the variables. Those hold if ARGS name another file.
-    settings, path = claude_code_settings(server), folder / "settings.json"
-    write_atomically(path, json.dumps(settings))
-    return ["--settings", str(path), *arguments], settings["env"]
-
-
-def _codex(server: RunningServer, folder: Path, arguments: Sequence[str]) -> Invocation:
-    settings = codex_settings(server, folder / "models.json") | {
-        "model_providers.strata.env_key": _CODEX_KEY_VARIABLE,  # other users could read a key on the command line
-        "features.daemon_auto_start": False,  # its shared daemon can't take these settings, and it would say so
-    }
-    flags = [word for line in toml_lines(settings) for word in ("-c", line)]
-    return [*flags, *arguments], {_CODEX_KEY_VARIABLE: api_key(server)}
-
-
-def _opencode(server: RunningServer, _: Path, arguments: Sequence[str]) -> Invocation:
-    variables = {
-        "OPENCODE_CONFIG_CONTENT": json.dumps(opencode_settings(server)),
-        "OPENCODE_DISABLE_AUTOUPDATE": "1",
-        "OPENCODE_DISABLE_MODELS_FETCH": "1",
-    }
-    return list(arguments), variables
 
 
 @dataclass(frozen=True)
@@ -97,10 +62,3 @@ def _run_in_foreground(command: list[str], environment: dict[str, str]) -> int:
             signal.signal(number, lambda received, _: process.send_signal(received))
         status = process.wait()
     return 128 - status if status < 0 else status
-
-
-AGENTS = {
-    "claude-code": Agent("Claude Code", "claude", "@anthropic-ai/claude-code", 65_536, _claude_code),
-    "codex": Agent("Codex", "codex", "@openai/codex", 32_768, _codex),
-    "opencode": Agent("OpenCode", "opencode", "opencode-ai", 32_768, _opencode),
-}

@@ -1,0 +1,1 @@
+"""Finding, starting and calling a server, and pointing other programs at it."""

@@ -1,0 +1,1 @@
+"""The programs that `strata launch` and `strata connect` point at a server, one file each."""
