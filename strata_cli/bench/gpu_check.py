@@ -11,12 +11,12 @@ import strata_cli
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import require_space
 from strata_cli.base.folders import data_folder
+from strata_cli.base.json_values import Json
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.base.text import format_size
 from strata_cli.bench.shaped_model import Geometry, write_shaped_model
-from strata_cli.chat.conversation import Json
 from strata_cli.llama.gpu_verdict import LARGEST_ERROR, logit_error
 from strata_cli.llama.isolated import run_isolated
 from strata_cli.packs.shards import open_shards

@@ -6,8 +6,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from strata_cli.base.json_values import Json
 from strata_cli.base.text import format_size, printable
-from strata_cli.chat.conversation import Json
 
 _BAR_WIDTH = 14
 

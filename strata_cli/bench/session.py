@@ -10,11 +10,11 @@ from importlib import metadata
 
 import strata_cli
 from strata_cli.base.errors import StrataError
+from strata_cli.base.json_values import Json
 from strata_cli.base.progress import Reporter
 from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subject
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json
 from strata_cli.llama.isolated import run_isolated
 from strata_cli.planning.machine import available_ram, processor_name
 from strata_cli.planning.plan import DISK, RAM, Part

@@ -8,10 +8,11 @@ from typing import Protocol
 import httpx2
 
 from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.json_values import Json
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json, Message, Turn
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
+from strata_cli.chat.conversation import Message, Turn
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.engine.types.request import Request
@@ -42,7 +43,7 @@ class LocalSubject:
 
     def _run(self, request: Request) -> Outcome:
         with EventStream(self.model.engine, request) as events:
-            finish = Transcript().add(events).finish
+            finish = CollectedReply().add(events).finish
         if not finish or finish.reason in (FinishReason.FAILED, FinishReason.CANCELLED):
             raise EngineError(str(finish and finish.detail))
         self.outcomes.append(

@@ -1,1 +1,1 @@
-"""Conversations: templates, model families, reasoning and tool-call parsing, grammars and saved chats."""
+"""Conversations: their prompts, each model family's format, and the parsing of reasoning and tool calls."""

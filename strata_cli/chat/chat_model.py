@@ -9,11 +9,11 @@ from strata_cli.base.files import read_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.conversation import Turn
-from strata_cli.chat.landmarks import find_landmarks
-from strata_cli.chat.preparation import prepare_turn
-from strata_cli.chat.prompter import Prompter
-from strata_cli.chat.template import PLAIN_TEMPLATE, Template
-from strata_cli.chat.tool_names import with_writable_names
+from strata_cli.chat.prompt.landmarks import find_landmarks
+from strata_cli.chat.prompt.placeholders import prepare_turn
+from strata_cli.chat.prompt.prompter import Prompter
+from strata_cli.chat.prompt.template import PLAIN_TEMPLATE, Template
+from strata_cli.chat.prompt.tool_names import with_writable_names
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.isolated import quantize

@@ -5,23 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from strata_cli.base.errors import RequestError
+from strata_cli.base.json_values import Json
 from strata_cli.base.pictures import Picture
 from strata_cli.base.sampling import Sampling
 
-Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-MAX_NESTING = 64
-
-
-def nesting(value: Any) -> int:
-    """How deep a JSON value's objects and arrays go."""
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-        depth += 1
-    return depth
 
 
 class Placeholder(str):

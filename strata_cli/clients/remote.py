@@ -14,15 +14,16 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
+from strata_cli.base.json_values import Json
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter, Update
 from strata_cli.base.sampling import Sampling, chosen_sampling, with_defaults
-from strata_cli.chat.conversation import Json, Turn
-from strata_cli.chat.responder import Replying
+from strata_cli.chat.conversation import Turn
 from strata_cli.clients.registry import RunningServer, running_servers
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
 from strata_cli.planning.spec import ModelSpec
+from strata_cli.sessions.responder import Replying
 
 # Private: they serve Strata's own commands, and change with them.
 STATUS_ROUTE, LOAD_ROUTE = "/_strata/status", "/_strata/load"

@@ -24,7 +24,7 @@ def chat(
 ) -> None:
     """Chat with a model, or answer one prompt."""
     from strata_cli.base.pictures import read_picture
-    from strata_cli.chat.preferences import Preferences
+    from strata_cli.sessions.preferences import Preferences
 
     changes = {"system": system, "temperature": temperature, "max_tokens": max_tokens}
     changes = {name: value for name, value in changes.items() if value is not None}

@@ -15,7 +15,7 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import read_config, resolve
 from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
-from strata_cli.chat.prompter import format_name_of
+from strata_cli.chat.prompt.prompter import format_name_of
 from strata_cli.clients.registry import running_servers
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator

@@ -15,13 +15,14 @@ from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Task
 from strata_cli.base.text import encodable, format_size, printable
 from strata_cli.chat.chat_model import find_model
-from strata_cli.chat.responder import LocalResponder, Responder
-from strata_cli.chat.saved import Chat, ChatStore, Entry
-from strata_cli.chat.transcript import describe_ending
 from strata_cli.clients.remote import attach
 from strata_cli.commands.loading import start_model
 from strata_cli.commands.terminal import TerminalReporter
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.endings import describe_ending
+from strata_cli.sessions.responder import LocalResponder, Responder
+from strata_cli.sessions.saved_chat import Chat, Entry
 
 _MAX_PIPED_BYTES = 16 * 10**6
 _PIPE_PATIENCE_SECONDS = 3

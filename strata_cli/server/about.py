@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 import strata_cli
+from strata_cli.base.json_values import Json
 from strata_cli.base.text import encodable
-from strata_cli.chat.conversation import Json
 from strata_cli.engine.types.messages import Status
 from strata_cli.server.errors import ApiError
 from strata_cli.server.host import Card

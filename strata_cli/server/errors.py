@@ -3,8 +3,8 @@
 from starlette.responses import JSONResponse
 
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
+from strata_cli.base.json_values import Json
 from strata_cli.base.text import encodable
-from strata_cli.chat.conversation import Json
 from strata_cli.engine.types.events import Finish, FinishReason
 
 # By status: OpenAI's type and code, and Anthropic's type.

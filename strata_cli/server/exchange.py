@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.transcript import Transcript
+from strata_cli.base.json_values import Json
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import Event, Finish
 from strata_cli.server.errors import ApiError
 from strata_cli.server.service import Job, Service
@@ -35,20 +35,20 @@ class Writer(ABC):
     @abstractmethod
     def frames(self, index: int, events: list[Event]) -> Iterable[str]: ...
 
-    def closing(self, replies: list[Transcript]) -> Iterable[str]:
+    def closing(self, replies: list[CollectedReply]) -> Iterable[str]:
         return ()
 
     @abstractmethod
     def failure(self, error: ApiError) -> Iterable[str]: ...
 
     @abstractmethod
-    def whole(self, replies: list[Transcript]) -> Json: ...
+    def whole(self, replies: list[CollectedReply]) -> Json: ...
 
 
 class Exchange(Response):
     def __init__(self, service: Service, job: Job, writer: Writer, *, streamed: bool) -> None:
         self._service, self._job, self._writer, self._streamed = service, job, writer, streamed
-        self._replies = [Transcript() for _ in job.numbers]
+        self._replies = [CollectedReply() for _ in job.numbers]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:

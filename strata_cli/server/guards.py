@@ -18,9 +18,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from strata_cli.base.json_values import MAX_NESTING, Json, nesting
 from strata_cli.base.options import ServerOptions
 from strata_cli.base.text import encodable_json, format_size
-from strata_cli.chat.conversation import MAX_NESTING, Json, nesting
 from strata_cli.server.errors import ApiError
 
 Body = TypeVar("Body", bound=BaseModel)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from strata_cli.chat.conversation import Json
+from strata_cli.base.json_values import Json
 from strata_cli.engine.types.events import Finish, FinishReason, Reuse
 from strata_cli.engine.types.messages import Status
 

@@ -17,12 +17,13 @@ from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.pictures import Picture
 from strata_cli.base.text import printable
-from strata_cli.chat.responder import Responder
-from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.engine.types.events import Finish, FinishReason
 from strata_cli.packs.packer import ChoiceNeededError
 from strata_cli.packs.sources import Source
 from strata_cli.packs.store import Store
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.responder import Responder
+from strata_cli.sessions.saved_chat import Chat, Entry
 from strata_cli.tui import slash
 from strata_cli.tui.composer import Composer
 from strata_cli.tui.dialogs import Confirm, ModelChooser

@@ -17,11 +17,11 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size, printable
-from strata_cli.chat.saved import ChatStore
 from strata_cli.llama.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
 from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.sessions.database import ChatStore
 from strata_cli.tui.composer import LineInput
 from strata_cli.tui.threads import in_thread
 

@@ -15,7 +15,7 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from strata_cli.chat.saved import Entry
+from strata_cli.sessions.saved_chat import Entry
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.messages import Note, ReplyView, UserView, View
 

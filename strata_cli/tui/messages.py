@@ -8,9 +8,9 @@ from rich.style import Style
 from rich.text import Text
 
 from strata_cli.base.text import printable
-from strata_cli.chat.saved import Entry
-from strata_cli.chat.transcript import describe_ending
 from strata_cli.engine.types.events import FinishReason
+from strata_cli.sessions.endings import describe_ending
+from strata_cli.sessions.saved_chat import Entry
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.markdown import StreamedMarkdown
 

@@ -17,8 +17,8 @@ from textual.containers import Horizontal
 from textual.widgets import Sparkline, Static
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.json_values import Json
 from strata_cli.base.text import format_size, printable
-from strata_cli.chat.conversation import Json
 from strata_cli.clients.registry import RunningServer
 from strata_cli.clients.remote import describe_state, fetch_status
 from strata_cli.planning.layout import Part

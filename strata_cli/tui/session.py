@@ -10,11 +10,12 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel, find_model
 from strata_cli.chat.conversation import Turn
-from strata_cli.chat.responder import LocalResponder, Replying, Responder
-from strata_cli.chat.saved import Chat, ChatStore
 from strata_cli.clients.remote import attach
 from strata_cli.engine.types.events import Event
 from strata_cli.packs.store import Store
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.responder import LocalResponder, Replying, Responder
+from strata_cli.sessions.saved_chat import Chat
 
 _SAVE_SECONDS = 0.5
 

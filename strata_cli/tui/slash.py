@@ -14,8 +14,8 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text, write_atomically
 from strata_cli.base.pictures import read_picture
 from strata_cli.chat.conversation import EFFORTS
-from strata_cli.chat.saved import Chat
 from strata_cli.packs.store import Store
+from strata_cli.sessions.saved_chat import Chat
 from strata_cli.tui.dialogs import ChatChooser
 from strata_cli.tui.markdown import code_blocks
 

@@ -10,8 +10,8 @@ from textual.widgets import Static
 
 from strata_cli.base.progress import Reporter, Task, Update
 from strata_cli.base.text import printable
-from strata_cli.chat.transcript import describe_ending
 from strata_cli.engine.types.events import Event, Finish, Progress, Reasoning, Started, Text
+from strata_cli.sessions.endings import describe_ending
 
 
 class StatusLine(Static):

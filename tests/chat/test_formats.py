@@ -8,7 +8,7 @@ import pytest
 
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
 from strata_cli.chat.markup.layout import layout
-from strata_cli.chat.prompter import WRAP_UP
+from strata_cli.chat.prompt.prompter import WRAP_UP
 from tests.support.puppet import Puppet
 
 TEMPLATES = {

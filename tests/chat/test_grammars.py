@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.text import encodable_json
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.chat.conversation import Message, Tool, Turn
 from strata_cli.chat.formats.deepseek import DSML
 from strata_cli.chat.formats.gemma import GEMMA
@@ -20,8 +21,7 @@ from strata_cli.chat.formats.qwen_xml import QWEN_XML
 from strata_cli.chat.markup.grammars import call_grammar, reply_grammar
 from strata_cli.chat.markup.parser import Expectation, ReplyParser
 from strata_cli.chat.markup.rules import MAX_GRAMMAR_SIZE
-from strata_cli.chat.plain_schemas import plain_schema
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.prompt.plain_schemas import plain_schema
 from tests.support.bodies import SCHEMAS
 
 NOTATIONS = [HERMES, QWEN_XML, DSML[0], GEMMA, MINIMAX_3, LFM]
@@ -44,7 +44,7 @@ def written(format_, arguments):
 
 def read(format_, tool, text):
     parser = ReplyParser(Expectation(replace(format_, thoughts=None), {"f": tool}))
-    (call,) = Transcript().add([*parser.feed(text), *parser.finish()]).calls
+    (call,) = CollectedReply().add([*parser.feed(text), *parser.finish()]).calls
     assert call.whole, text
     return json.loads(call.arguments)
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
-from strata_cli.chat.landmarks import find_landmarks
-from strata_cli.chat.prompter import Prompter
-from strata_cli.chat.template import Template
+from strata_cli.chat.prompt.landmarks import find_landmarks
+from strata_cli.chat.prompt.prompter import Prompter
+from strata_cli.chat.prompt.template import Template
 from strata_cli.engine.kv.prefix import common_prefix
 from tests.support.tiny import CHATML
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.formats.detection import FORMATS
 from strata_cli.chat.formats.glm import GLM
@@ -22,7 +23,6 @@ from strata_cli.chat.markup.format import THINK
 from strata_cli.chat.markup.grammars import call_grammar
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.parser import Expectation, ReplyParser
-from strata_cli.chat.transcript import Transcript
 from strata_cli.engine.output.reply import Reply
 from strata_cli.engine.types.events import FinishReason
 
@@ -40,7 +40,7 @@ HARMONY_CALL = '<|start|>assistant<|channel|>commentary to=functions.f <|constra
 
 
 def parse(format_, pieces, stops=(), cause=FinishReason.END_OF_TURN, **expected):
-    reply, whole = Reply(stops, ReplyParser(Expectation(format_, **{"tools": TOOLS, **expected}))), Transcript()
+    reply, whole = Reply(stops, ReplyParser(Expectation(format_, **{"tools": TOOLS, **expected}))), CollectedReply()
     for piece in pieces:
         if not reply.is_over:
             whole.add(reply.feed(piece.encode()))

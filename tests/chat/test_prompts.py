@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
-from strata_cli.chat.pairing import NO_RESULT
-from strata_cli.chat.prompter import Prompter, format_name_of
-from strata_cli.chat.template import Template
+from strata_cli.chat.prompt.pairing import NO_RESULT
+from strata_cli.chat.prompt.prompter import Prompter, format_name_of
+from strata_cli.chat.prompt.template import Template
 from strata_cli.packs.header import read_header
 from tests.support.engines import load, run, turn
 from tests.support.tiny import CHATML, THINKING_CHATML, write_tiny

@@ -1,5 +1,5 @@
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
-from strata_cli.chat.tool_names import with_writable_names
+from strata_cli.chat.prompt.tool_names import with_writable_names
 from tests.support.engines import run
 from tests.support.scripted import ScriptedModel
 

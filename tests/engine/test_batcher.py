@@ -5,7 +5,7 @@ import pytest
 
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.conversation import Tool
-from strata_cli.chat.prompter import WRAP_UP
+from strata_cli.chat.prompt.prompter import WRAP_UP
 from strata_cli.engine.speculative import drafter
 from strata_cli.engine.speculative.lookup import PromptLookup
 from strata_cli.engine.speculative.policy import DraftPolicy

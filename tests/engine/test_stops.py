@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata_cli.base.sampling import recommended_sampling
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.output.stops import StopMatcher
 from strata_cli.engine.sequence import Sequence, thinking_limit
 from strata_cli.engine.types.events import FinishReason, Text
@@ -34,7 +34,7 @@ def generate(pieces, stops, cap, context=10_000, tokens=None):
     for token in tokens or [*range(1, len(table)), END]:
         if not sequence.finished:
             sequence.advance(np.eye(1, len(table), token, np.float32)[0])
-    return Transcript().add(sequence.events)
+    return CollectedReply().add(sequence.events)
 
 
 def first_stop(text, stops):

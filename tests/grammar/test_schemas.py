@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.grammar_checks import is_too_deep
-from strata_cli.chat.schema_rules import json_rule
-from strata_cli.chat.schemas import alternatives, properties_of, types_of
-from strata_cli.chat.user_grammars import from_choices, from_grammar, from_regex
+from strata_cli.grammar.checks import is_too_deep
+from strata_cli.grammar.schema_rules import json_rule
+from strata_cli.grammar.schemas import alternatives, properties_of, types_of
+from strata_cli.grammar.user_grammars import from_choices, from_grammar, from_regex
 from tests.support.bodies import SCHEMAS
 
 BYTES = LLTokenizer("byte")

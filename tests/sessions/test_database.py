@@ -7,9 +7,10 @@ import pytest
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.pictures import Picture
-from strata_cli.chat.preferences import Preferences
-from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.engine.types.events import FinishReason
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.preferences import Preferences
+from strata_cli.sessions.saved_chat import Chat, Entry
 
 
 @pytest.fixture
@@ -47,7 +48,8 @@ def test_two_programs_that_continue_one_chat_each_keep_their_version(store):
 def test_programs_that_write_at_once_damage_nothing(home):
     script = """
 import sys
-from strata_cli.chat.saved import Chat, ChatStore, Entry
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.saved_chat import Chat, Entry
 store, chat = ChatStore(), Chat()
 for number in range(150):
     chat.entries.append(Entry("user", f"{sys.argv[1]}{number}"))

@@ -9,7 +9,7 @@ from copy import deepcopy
 from hypothesis import strategies as st
 from PIL import Image
 
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.server.apis import chat_completions, completions, messages, responses
 from strata_cli.server.apis.shapes import SHAPE_FIELDS
 from strata_cli.server.guards import parse_body
@@ -21,7 +21,7 @@ def answer(model, api, data):
     """The whole reply, and the events that streaming would have sent."""
     body, delivered = parse_body(data, APIS[api].Body), queue.Queue()
     (requests, writer), (_, streaming) = (APIS[api].prepare(model, body) for _ in range(2))
-    replies, frames = [Transcript() for _ in requests], list(streaming.opening())
+    replies, frames = [CollectedReply() for _ in requests], list(streaming.opening())
     model.engine.submit(requests, lambda *batch: delivered.put(batch))
     while not all(reply.finish for reply in replies):
         index, events = delivered.get(timeout=60)

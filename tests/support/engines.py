@@ -9,8 +9,8 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel, find_model
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.chat.conversation import Message, Turn
-from strata_cli.chat.transcript import Transcript
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.request import Request
 
@@ -28,7 +28,7 @@ def load(path, **options):
 
 def run(model, request):
     with EventStream(model.engine, request) as events:
-        return Transcript().add(events)
+        return CollectedReply().add(events)
 
 
 def complete(model, prompt, **options):

@@ -7,9 +7,9 @@ import gguf
 import numpy as np
 
 from strata_cli.base.sampling import Sampling
-from strata_cli.chat.prompter import Prompter
-from strata_cli.chat.template import Template
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
+from strata_cli.chat.prompt.prompter import Prompter
+from strata_cli.chat.prompt.template import Template
 from strata_cli.engine.sequence import Sequence
 from strata_cli.llama.grammar import Grammars
 from strata_cli.llama.vocabulary import load_vocabulary
@@ -79,4 +79,4 @@ class Puppet:
             if lost and resume and self.vocabulary.decode(sequence.tokens[1:]).endswith(resume):
                 lost, rest, resume = False, rest.partition(resume.encode())[2], ""
         self.written = self.vocabulary.decode(sequence.tokens[1:])
-        return Transcript().add(sequence.events)
+        return CollectedReply().add(sequence.events)

@@ -1,8 +1,8 @@
 """A scheduler over a real model, in the test's own process, where every batch can be watched."""
 
-from strata_cli.chat.prompter import Prompter
-from strata_cli.chat.template import Template
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
+from strata_cli.chat.prompt.prompter import Prompter
+from strata_cli.chat.prompt.template import Template
 from strata_cli.engine.batcher import Batcher
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.model import Model
@@ -30,7 +30,7 @@ class Rig:
 
     def add(self, request):
         self.batcher.submit(len(self.replies), request)
-        self.replies.append(reply := Transcript())
+        self.replies.append(reply := CollectedReply())
         reply.sequence = self.scheduler.waiting[-1].sequence
         return reply
 

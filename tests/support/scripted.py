@@ -12,8 +12,8 @@ from strata_cli.base.errors import ContextOverflowError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.prompter import Prompter
-from strata_cli.chat.template import Template
+from strata_cli.chat.prompt.prompter import Prompter
+from strata_cli.chat.prompt.template import Template
 from strata_cli.engine.output.reply import Reply
 from strata_cli.engine.types.events import Finish, FinishReason, Progress, Started
 from strata_cli.engine.types.messages import Tokenized

@@ -14,12 +14,13 @@ from textual._xterm_parser import XTermParser
 
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.sampling import Sampling
-from strata_cli.chat.responder import LocalResponder
-from strata_cli.chat.saved import Chat, ChatStore, Entry
 from strata_cli.clients.registry import RunningServer
 from strata_cli.clients.remote import RemoteResponder
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.planning.advice import Offer
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.responder import LocalResponder
+from strata_cli.sessions.saved_chat import Chat, Entry
 from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
 from strata_cli.tui.app import ChatApp, Launch

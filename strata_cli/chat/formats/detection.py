@@ -23,7 +23,7 @@ from strata_cli.chat.formats.qwen_xml import QWEN_XML, SEED
 from strata_cli.chat.formats.solar import SOLAR
 from strata_cli.chat.markup.format import THINK, Format, Thoughts
 from strata_cli.chat.markup.layout import layout
-from strata_cli.chat.template import PROBE_ARGUMENTS, Template
+from strata_cli.chat.prompt.template import PROBE_ARGUMENTS, Template
 
 # Where two could read the same call, or have the same signs, the first wins.
 FORMATS = (

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.format import Calls, Format, Thoughts
 from strata_cli.chat.markup.json_arguments import JsonArguments
 from strata_cli.chat.markup.layout import escape

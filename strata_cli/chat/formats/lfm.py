@@ -1,12 +1,13 @@
 """LFM2: a list of calls in Python's notation."""
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.format import Arguments, Calls, Format, OpenCall
 from strata_cli.chat.markup.layout import escape
 from strata_cli.chat.markup.rules import Rules, either, members_of, pattern, separated, takes_any_members
 from strata_cli.chat.markup.scanner import Step
 from strata_cli.chat.markup.values import dump, loose_members, read_container, sign, write_key
-from strata_cli.chat.schemas import alternatives
+from strata_cli.grammar.schemas import alternatives
 
 
 class _Keywords(Arguments):

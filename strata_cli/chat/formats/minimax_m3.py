@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from strata_cli.chat.conversation import MAX_NESTING, Json, Tool
+from strata_cli.base.json_values import MAX_NESTING, Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.elements import typed
 from strata_cli.chat.markup.format import Arguments, Calls, Format, OpenCall, Thoughts
 from strata_cli.chat.markup.layout import KEY, escape, layout
@@ -10,7 +11,7 @@ from strata_cli.chat.markup.nested import NestedValues
 from strata_cli.chat.markup.rules import ANYTHING, Rules, either, members_of, pattern, takes_any_members
 from strata_cli.chat.markup.scanner import Step
 from strata_cli.chat.markup.values import dump, inside_string
-from strata_cli.chat.schemas import alternatives, properties_of, types_of
+from strata_cli.grammar.schemas import alternatives, properties_of, types_of
 
 _MARK = "]<]minimax[>["
 _START, _END = layout(f"·{_MARK}<{{key}}>"), layout(f"{_MARK}</{{key}}>")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.format import Arguments, Calls, OpenCall
 from strata_cli.chat.markup.layout import KEY, Found, Layout, escape, exactly, layout
 from strata_cli.chat.markup.rules import (
@@ -18,7 +19,7 @@ from strata_cli.chat.markup.rules import (
 )
 from strata_cli.chat.markup.scanner import Sink, Step
 from strata_cli.chat.markup.values import as_json, dump, inside_string
-from strata_cli.chat.schemas import alternatives, properties_of, types_of
+from strata_cli.grammar.schemas import alternatives, properties_of, types_of
 
 _KINDS = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.layout import Layout, layout
 from strata_cli.chat.markup.rules import Rules
 from strata_cli.chat.markup.scanner import Scanner, Sink, Step

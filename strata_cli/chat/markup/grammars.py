@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Tool, Turn
-from strata_cli.chat.grammar_checks import problem_of
 from strata_cli.chat.markup.format import Calls, Format
 from strata_cli.chat.markup.json_arguments import MemberArguments, name_behind_rule
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.rules import ANYTHING, Rules, either, pattern
-from strata_cli.chat.schema_rules import json_rule
+from strata_cli.grammar.checks import problem_of
+from strata_cli.grammar.schema_rules import json_rule
 
 _LINE_BREAKS = r"/\n{1,4}/?"
 _Writer = Callable[[Rules, Sequence[Tool]], str]  # takes the tools whose schemas are to be enforced

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.format import Arguments, Calls, OpenCall
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.rules import Rules, either, pattern

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.rules import (
     Rules,
     count_in,
@@ -13,7 +14,7 @@ from strata_cli.chat.markup.rules import (
     takes_any_members,
     typed_choices,
 )
-from strata_cli.chat.schemas import alternatives, types_of
+from strata_cli.grammar.schemas import alternatives, types_of
 
 _DEEPEST = 4
 _PLAIN_KEYWORDS = ("properties", "required", "additionalProperties", "items", "minItems", "maxItems")

@@ -6,10 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import Json, Tool
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.layout import escape
-from strata_cli.chat.schema_rules import MAX_PROPERTIES, can_match, json_rule
-from strata_cli.chat.schemas import alternatives, types_of, values_of
+from strata_cli.grammar.schema_rules import MAX_PROPERTIES, can_match, json_rule
+from strata_cli.grammar.schemas import alternatives, types_of, values_of
 
 ANYTHING = "(?s:.*)"
 MAX_GRAMMAR_SIZE = 2**20

@@ -4,7 +4,7 @@ import json
 import math
 import re
 
-from strata_cli.chat.conversation import MAX_NESTING
+from strata_cli.base.json_values import MAX_NESTING
 from strata_cli.chat.markup.layout import escape, exactly
 from strata_cli.chat.markup.rules import Rules, either, pattern
 from strata_cli.chat.markup.scanner import Scanner, Sink, Step

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from strata_cli.base.json_values import Json
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.transcript import Transcript, WrittenCall
+from strata_cli.chat.collected_reply import CollectedReply, WrittenCall
 from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
@@ -94,7 +94,7 @@ class _Writer(ChoicesWriter):
         if events and isinstance(finish := events[-1], Finish):
             yield self._delta(index, {}, self.reasons[finish.reason], timings=timings([finish]))
 
-    def choice(self, index: int, reply: Transcript) -> Json:
+    def choice(self, index: int, reply: CollectedReply) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.transcript import Transcript
+from strata_cli.base.json_values import Json
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.server.apis.fields import MAX_CHOICES, Lenient
 from strata_cli.server.apis.replies import new_id, timings
@@ -46,12 +46,12 @@ class ChoicesWriter(Writer):
         self._per_prompt, self._sends_usage = body.n, body.stream_options.include_usage
 
     @abstractmethod
-    def choice(self, index: int, reply: Transcript) -> Json: ...
+    def choice(self, index: int, reply: CollectedReply) -> Json: ...
 
     def chunk(self, choices: list[Json], **extra: Json) -> str:
         return frame({**self._head, "object": self.chunk_object, "choices": choices, **extra})
 
-    def _accounts(self, replies: list[Transcript]) -> dict[str, Json]:
+    def _accounts(self, replies: list[CollectedReply]) -> dict[str, Json]:
         finishes = [reply.finish for reply in replies if reply.finish]
         prompts = finishes[:: self._per_prompt]  # a prompt counts once, however many choices it has
         read, written = sum(f.prompt_tokens for f in prompts), sum(f.output_tokens for f in finishes)
@@ -64,13 +64,13 @@ class ChoicesWriter(Writer):
         }
         return {"usage": usage, "timings": timings(finishes)}
 
-    def closing(self, replies: list[Transcript]) -> Iterable[str]:
+    def closing(self, replies: list[CollectedReply]) -> Iterable[str]:
         return [self.chunk([], **self._accounts(replies)), _DONE] if self._sends_usage else [_DONE]
 
     def failure(self, error: ApiError) -> Iterable[str]:
         return [frame(error.for_openai()), _DONE]
 
-    def whole(self, replies: list[Transcript]) -> Json:
+    def whole(self, replies: list[CollectedReply]) -> Json:
         choices = [
             {"index": index, **self.choice(index, reply), "finish_reason": self.reasons[reply.finish.reason]}
             for index, reply in enumerate(replies)

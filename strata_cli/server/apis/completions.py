@@ -7,12 +7,12 @@ from typing import Any
 from pydantic import StrictInt
 
 from strata_cli.base.errors import RequestError
+from strata_cli.base.json_values import Json
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.schema_rules import json_rule
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import Event, Score
 from strata_cli.engine.types.request import Request
+from strata_cli.grammar.schema_rules import json_rule
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
 from strata_cli.server.apis.fields import Count, Generation, Items, copies
 from strata_cli.server.apis.replies import timings
@@ -70,12 +70,12 @@ class _Writer(ChoicesWriter):
             "text_offset": offsets,
         }
 
-    def choice(self, index: int, reply: Transcript) -> Json:
+    def choice(self, index: int, reply: CollectedReply) -> Json:
         logprobs = self._logprobs(index, reply.scores) if self._scores else None
         return {"text": self._echoes.pop(index, "") + reply.text, "logprobs": logprobs}
 
     def frames(self, index: int, events: list[Event]) -> Iterator[str]:
-        new = Transcript().add(events)
+        new = CollectedReply().add(events)
         choice = {"index": index, **self.choice(index, new)}
         if new.finish:
             yield self.chunk(

@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from strata_cli.base.errors import RequestError
+from strata_cli.base.json_values import Json
 from strata_cli.base.sampling import Sampling
-from strata_cli.chat.conversation import Json
 from strata_cli.engine.types.request import Request
 from strata_cli.server.apis.shapes import Shape, shape_of
 from strata_cli.server.apis.unsupported import refuse_unsupported

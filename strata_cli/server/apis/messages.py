@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from strata_cli.base.json_values import Json, parse_json
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.json_text import parse_json
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
@@ -106,7 +105,7 @@ class _Writer(Writer):
     def failure(self, error: ApiError) -> Iterable[str]:
         return [frame(error.for_anthropic(), named=True)]
 
-    def whole(self, replies: list[Transcript]) -> Json:
+    def whole(self, replies: list[CollectedReply]) -> Json:
         (reply,) = replies
         assert reply.finish
         finish, content = reply.finish, list[Json]()

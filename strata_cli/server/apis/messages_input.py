@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import Json, Message, Role, Tool, ToolCall, Turn
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import Message, Role, Tool, ToolCall, Turn
 from strata_cli.server.apis.content import Part, as_text, file_parts, labels, opaque_unless, picture_part, unknown_part
 from strata_cli.server.apis.fields import Conversing, Effort, Items, Lenient
 from strata_cli.server.apis.tools import Choice, Toolbox, ToolName, function_tool

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterable, Sequence
 
-from strata_cli.chat.conversation import Json
+from strata_cli.base.json_values import Json
 from strata_cli.engine.types.events import Finish, Score
 
 

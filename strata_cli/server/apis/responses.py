@@ -4,10 +4,9 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator
 
+from strata_cli.base.json_values import Json, parse_json
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.json_text import parse_json
-from strata_cli.chat.transcript import Transcript
+from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import (
     CallArguments,
     CallEnd,
@@ -171,7 +170,7 @@ class ResponseWriter(Writer):
         self._response |= {"status": "failed", "error": {"code": details["code"], "message": details["message"]}}
         return [self._event("failed", response=self._response)]
 
-    def whole(self, replies: list[Transcript]) -> Json:
+    def whole(self, replies: list[CollectedReply]) -> Json:
         for _ in self.frames(0, replies[0].events):  # streaming is what builds the response
             pass
         return self._response

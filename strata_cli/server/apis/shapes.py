@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import MAX_NESTING, Json, nesting
-from strata_cli.chat.json_text import parse_json
-from strata_cli.chat.schema_rules import MAX_SCHEMA_CHARACTERS
-from strata_cli.chat.user_grammars import from_choices, from_grammar, from_regex
+from strata_cli.base.json_values import MAX_NESTING, Json, nesting, parse_json
+from strata_cli.grammar.schema_rules import MAX_SCHEMA_CHARACTERS
+from strata_cli.grammar.user_grammars import from_choices, from_grammar, from_regex
 
 
 @dataclass(frozen=True)

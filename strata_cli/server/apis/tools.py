@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import Json, Message, Tool
-from strata_cli.chat.json_text import parse_json
+from strata_cli.base.json_values import Json, parse_json
+from strata_cli.chat.conversation import Message, Tool
 
 MAX_TOOLS = 1024
 

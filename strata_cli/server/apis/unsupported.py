@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import Json
+from strata_cli.base.json_values import Json
 
 _OFF: tuple[Any, ...] = (0, "", [], {})  # 0 equals false too
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.chat.conversation import Turn
-from strata_cli.chat.escaping import Escaper
 from strata_cli.chat.formats.detection import format_of
 from strata_cli.chat.formats.hermes import GENERIC
-from strata_cli.chat.history import RESULT_CLOSE, RESULT_OPEN, HistoryWriter
 from strata_cli.chat.markup.grammars import call_grammar, reply_grammar
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.opening import Opener
 from strata_cli.chat.markup.parser import Expectation, ReplyParser
-from strata_cli.chat.template import Template
+from strata_cli.chat.prompt.escaping import Escaper
+from strata_cli.chat.prompt.template import Template
+from strata_cli.chat.prompt.template_messages import RESULT_CLOSE, RESULT_OPEN, MessageWriter
 from strata_cli.engine.types.messages import PromptPart
 from strata_cli.engine.types.request import Request, Thinking
 
@@ -65,7 +65,7 @@ class Prompter:
         # Templates look for these in a message's text, whether or not they are tokens.
         tags = [layout(tag).write().strip() for tag in (*thoughts.openers, *thoughts.closers)] if thoughts else []
         self._escaper = Escaper({*special_tokens, *tags, RESULT_OPEN, RESULT_CLOSE})
-        self._history = HistoryWriter(template, self.format, self._escaper)
+        self._history = MessageWriter(template, self.format, self._escaper)
         self._opener = Opener(self.format, template.first_prompt(self._switches(think=True)))
 
     def _switches(self, *, think: bool) -> dict[str, Any]:

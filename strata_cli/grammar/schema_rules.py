@@ -12,9 +12,9 @@ from functools import lru_cache
 from typing import Any
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.grammar_checks import MAX_PATTERN_LENGTH, is_too_deep, problem_of
-from strata_cli.chat.schemas import alternatives, declared_types, is_tagged_union, properties_of, target_of, types_of
+from strata_cli.base.json_values import Json
+from strata_cli.grammar.checks import MAX_PATTERN_LENGTH, is_too_deep, problem_of
+from strata_cli.grammar.schemas import alternatives, declared_types, is_tagged_union, properties_of, target_of, types_of
 
 MAX_SCHEMA_DEPTH = 128
 MAX_SCHEMA_SIZE = 50_000  # subschemas and listed values

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from strata_cli.base.errors import RequestError
-from strata_cli.chat.grammar_checks import MAX_PATTERN_LENGTH, is_too_deep, problem_of
+from strata_cli.grammar.checks import MAX_PATTERN_LENGTH, is_too_deep, problem_of
 
 MAX_GRAMMAR_LENGTH = 100_000
 MAX_GRAMMAR_DEPTH = 200

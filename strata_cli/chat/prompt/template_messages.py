@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from strata_cli.base.json_values import MAX_NESTING, Json, nesting, parse_json
 from strata_cli.base.pictures import Picture
-from strata_cli.chat.conversation import MAX_NESTING, Json, Message, Tool, ToolCall, nesting
-from strata_cli.chat.escaping import Escaper
-from strata_cli.chat.json_text import parse_json
+from strata_cli.chat.conversation import Message, Tool, ToolCall
 from strata_cli.chat.markup.format import Format
 from strata_cli.chat.markup.values import dump
-from strata_cli.chat.pairing import paired
-from strata_cli.chat.plain_schemas import hides_parameters, plain_schema
-from strata_cli.chat.template import Template
+from strata_cli.chat.prompt.escaping import Escaper
+from strata_cli.chat.prompt.pairing import paired
+from strata_cli.chat.prompt.plain_schemas import hides_parameters, plain_schema
+from strata_cli.chat.prompt.template import Template
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
@@ -54,7 +54,7 @@ def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
             yield _assistant("", "", [later_calls.pop(0)])
 
 
-class HistoryWriter:
+class MessageWriter:
     def __init__(self, template: Template, format_: Format, escaper: Escaper) -> None:
         self._template, self._format, self._escaper = template, format_, escaper
 

@@ -9,27 +9,10 @@ from strata_cli.engine.types.events import (
     CallStart,
     Event,
     Finish,
-    FinishReason,
     Reasoning,
     Score,
     Text,
 )
-
-_ENDINGS = {
-    FinishReason.STOP_STRING: "ended at a stop string",
-    FinishReason.TOOL_CALLS: "ended with a tool call",
-    FinishReason.END_OF_TURN: "finished",
-    FinishReason.MAX_TOKENS: "cut at the token limit",
-    FinishReason.REPETITION: "cut for repeating itself",
-    FinishReason.CONTEXT_FULL: "cut because the context is full",
-    FinishReason.CANCELLED: "stopped",
-    FinishReason.FAILED: "failed",
-    None: "interrupted",
-}
-
-
-def describe_ending(reason: FinishReason | None) -> str:
-    return _ENDINGS[reason]
 
 
 @dataclass
@@ -40,7 +23,7 @@ class WrittenCall:
 
 
 @dataclass
-class Transcript:
+class CollectedReply:
     text: str = ""
     reasoning: str = ""
     calls: list[WrittenCall] = field(default_factory=list)
@@ -48,7 +31,7 @@ class Transcript:
     finish: Finish | None = None
     events: list[Event] = field(default_factory=list)
 
-    def add(self, events: Iterable[Event]) -> "Transcript":
+    def add(self, events: Iterable[Event]) -> "CollectedReply":
         for event in events:
             self.events.append(event)
             match event:

@@ -14,7 +14,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from strata_cli.base.errors import RequestError, StrataError
-from strata_cli.chat.conversation import EFFORTS, Json
+from strata_cli.base.json_values import Json
+from strata_cli.chat.conversation import EFFORTS
 
 # For a model that has none, such as a base model.
 PLAIN_TEMPLATE = (

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from strata_cli.chat.conversation import Json
-from strata_cli.chat.schemas import alternatives, properties_of, types_of, values_of
+from strata_cli.base.json_values import Json
+from strata_cli.grammar.schemas import alternatives, properties_of, types_of, values_of
 
 _DEEPEST = 6
 _MOST_PARTS = 1000  # references can make a small schema stand for a huge one

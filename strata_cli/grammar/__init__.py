@@ -1,0 +1,1 @@
+"""JSON schemas and grammars for llguidance. It knows nothing of chats."""

@@ -1,0 +1,1 @@
+"""The chat app's side of a conversation: saved chats, their preferences, and whatever answers them."""

@@ -1,0 +1,19 @@
+"""How a reply ended, in words."""
+
+from strata_cli.engine.types.events import FinishReason
+
+_ENDINGS = {
+    FinishReason.STOP_STRING: "ended at a stop string",
+    FinishReason.TOOL_CALLS: "ended with a tool call",
+    FinishReason.END_OF_TURN: "finished",
+    FinishReason.MAX_TOKENS: "cut at the token limit",
+    FinishReason.REPETITION: "cut for repeating itself",
+    FinishReason.CONTEXT_FULL: "cut because the context is full",
+    FinishReason.CANCELLED: "stopped",
+    FinishReason.FAILED: "failed",
+    None: "interrupted",
+}
+
+
+def describe_ending(reason: FinishReason | None) -> str:
+    return _ENDINGS[reason]
