@@ -1,14 +1,14 @@
 """`strata bench --calibrate`: finds the fastest way to use a GPU's expert cache, and remembers it."""
 
 from strata_cli.base.progress import Reporter
-from strata_cli.llama.gpu_records import Calibration, flags
-from strata_cli.llama.isolated import run_isolated
+from strata_cli.llama.parent.gpu_records import Calibration, flags
+from strata_cli.llama.parent.isolated import run_isolated
 from strata_cli.planning.spec import ModelSpec
 
 
 def calibrate(spec: ModelSpec, reporter: Reporter) -> Calibration:
     with reporter.task("Calibrating"):
-        found: tuple[Calibration, tuple[str, ...]] = run_isolated("calibrating", "gpu_trials.calibrate", spec)
+        found: tuple[Calibration, tuple[str, ...]] = run_isolated("calibrating", "measure.gpu_trials.calibrate", spec)
     result, notices = found
     for notice in notices:
         reporter.notice(notice)

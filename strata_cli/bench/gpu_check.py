@@ -17,8 +17,8 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.base.text import format_size
 from strata_cli.bench.shaped_model import Geometry, write_shaped_model
-from strata_cli.llama.gpu_verdict import LARGEST_ERROR, logit_error
-from strata_cli.llama.isolated import run_isolated
+from strata_cli.llama.parent.isolated import run_isolated
+from strata_cli.llama.parent.logit_error import LARGEST_ERROR, logit_error
 from strata_cli.packs.shards import open_shards
 from strata_cli.planning.machine import Installation, Machine, processor_name
 from strata_cli.planning.plan import GIB, MIB
@@ -58,7 +58,9 @@ def _measure(spec: ModelSpec, name: str) -> Json:
     """In a process of its own, since a crash is one of the things to report."""
     try:
         found: Json = run_isolated(
-            f"running {name}", "gpu_trials.measure", replace(spec, options=replace(spec.options, **_ENGINES[name]))
+            f"running {name}",
+            "measure.gpu_trials.measure",
+            replace(spec, options=replace(spec.options, **_ENGINES[name])),
         )
     except StrataError as error:
         return {"problem": str(error).splitlines()[0]}

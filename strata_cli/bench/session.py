@@ -15,7 +15,7 @@ from strata_cli.base.progress import Reporter
 from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subject
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.llama.isolated import run_isolated
+from strata_cli.llama.parent.isolated import run_isolated
 from strata_cli.planning.machine import available_ram, processor_name
 from strata_cli.planning.plan import DISK, RAM, Part
 from strata_cli.planning.spec import ModelSpec

@@ -16,8 +16,8 @@ from strata_cli.chat.prompt.template import PLAIN_TEMPLATE, Template
 from strata_cli.chat.prompt.tool_names import with_writable_names
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
-from strata_cli.llama.isolated import quantize
-from strata_cli.llama.sizing import best_size
+from strata_cli.llama.parent.isolated import quantize
+from strata_cli.llama.parent.sizing import best_size
 from strata_cli.packs.packer import Packer
 from strata_cli.planning.spec import ModelSpec, model_spec
 

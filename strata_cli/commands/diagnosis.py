@@ -19,7 +19,7 @@ from strata_cli.chat.prompt.prompter import format_name_of
 from strata_cli.clients.registry import running_servers
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator
-from strata_cli.llama.isolated import provision_for, quantize, run_isolated
+from strata_cli.llama.parent.isolated import provision_for, quantize, run_isolated
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store

@@ -21,8 +21,8 @@ def pack(
     from strata_cli.base.settings import resolve
     from strata_cli.commands import pack_report
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.llama.isolated import quantize
-    from strata_cli.llama.sizing import best_size
+    from strata_cli.llama.parent.isolated import quantize
+    from strata_cli.llama.parent.sizing import best_size
     from strata_cli.packs.manifest import Pack
     from strata_cli.packs.packer import ChoiceNeededError, Packer
     from strata_cli.packs.store import check_name

@@ -12,7 +12,7 @@ from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompt.prompter import format_name_of
-from strata_cli.llama.isolated import measured_plan
+from strata_cli.llama.parent.isolated import measured_plan
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.store import Store
 from strata_cli.planning.plan import describe_plan

@@ -8,7 +8,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size, printable
 from strata_cli.commands.terminal import TerminalReporter, plain_console
-from strata_cli.llama.isolated import find_machine, measured_plan
+from strata_cli.llama.parent.isolated import find_machine, measured_plan
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source

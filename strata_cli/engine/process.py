@@ -11,7 +11,7 @@ from strata_cli.engine.connection import Connection, log
 from strata_cli.engine.types.events import Event, Finish, FinishReason
 from strata_cli.engine.types.messages import Events, Leaving, Loading, Shutdown, Submit
 from strata_cli.engine.types.request import Request
-from strata_cli.llama.gpu_records import blame
+from strata_cli.llama.parent.gpu_records import blame
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 # Gets a request's index among those submitted with it, and its new events. Called on a thread of the engine's.

@@ -1,1 +1,1 @@
-"""The only layer that touches llama.cpp and ctypes. Its native modules are imported in child processes only."""
+"""The only layer that touches llama.cpp and ctypes. All but parent/ is imported in child processes only."""

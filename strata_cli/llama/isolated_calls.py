@@ -11,13 +11,13 @@ import numpy as np
 
 from strata_cli.base.errors import StrataError
 from strata_cli.llama.devices import find_devices
-from strata_cli.llama.gpu_engine import why_unavailable
-from strata_cli.llama.gpu_start import GpuStart
-from strata_cli.llama.head_check import with_usable_head
+from strata_cli.llama.gpu.engine import why_unavailable
+from strata_cli.llama.gpu.start import GpuStart
+from strata_cli.llama.kernel_coverage import types_without_kernel
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import PINNED_VERSION, Library, llama, take_error
-from strata_cli.llama.measurer import Measurer
-from strata_cli.llama.support import types_without_kernel
+from strata_cli.llama.measure.buffers import Measurer
+from strata_cli.llama.measure.head_check import with_usable_head
 from strata_cli.planning.machine import Installation, usable_cores
 from strata_cli.planning.plan import make_plan
 from strata_cli.planning.spec import ModelSpec, Provision

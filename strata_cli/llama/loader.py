@@ -8,8 +8,8 @@ from typing import Any
 
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.context import Context
-from strata_cli.llama.kv_residence import kv_in_ram
 from strata_cli.llama.library import llama
+from strata_cli.llama.paging.kv_residence import kv_in_ram
 from strata_cli.llama.parameters import Weights, context_error, context_parameters
 from strata_cli.llama.threads import ThreadPool
 from strata_cli.planning.plan import DISK, Part, Plan

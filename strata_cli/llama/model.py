@@ -8,17 +8,17 @@ from dataclasses import replace
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.devices import find_devices
 from strata_cli.llama.draft_head import load_head
-from strata_cli.llama.expert_tiers import ExpertTiers
-from strata_cli.llama.gpu_engine import GpuEngine, why_unavailable
-from strata_cli.llama.gpu_start import GpuStart, Loaded, OtherEngineError
+from strata_cli.llama.gpu.engine import GpuEngine, why_unavailable
+from strata_cli.llama.gpu.start import GpuStart, Loaded, OtherEngineError
 from strata_cli.llama.grammar import Grammars
-from strata_cli.llama.head_check import with_usable_head
+from strata_cli.llama.kernel_coverage import types_without_kernel
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import Library, allocations, llama
 from strata_cli.llama.loader import Loader
-from strata_cli.llama.mapping import reading_weights
-from strata_cli.llama.measurer import Measurer
-from strata_cli.llama.support import types_without_kernel
+from strata_cli.llama.measure.buffers import Measurer
+from strata_cli.llama.measure.head_check import with_usable_head
+from strata_cli.llama.paging.expert_tiers import ExpertTiers
+from strata_cli.llama.paging.mapping import reading_weights
 from strata_cli.llama.threads import ThreadPool
 from strata_cli.llama.vision import Projector
 from strata_cli.llama.vocabulary import Vocabulary

@@ -19,8 +19,8 @@ from llama_cpp import mtmd_cpp
 from strata_cli.base.errors import EngineError, RequestError
 from strata_cli.base.pictures import Picture
 from strata_cli.llama.context import Context
-from strata_cli.llama.encoding import Encoding
 from strata_cli.llama.library import llama, on_log, take_error
+from strata_cli.llama.tile_encoding import Encoding
 
 mtmd: Any = mtmd_cpp
 

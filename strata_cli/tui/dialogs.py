@@ -17,7 +17,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size, printable
-from strata_cli.llama.isolated import find_machine, quantize
+from strata_cli.llama.parent.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
 from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers

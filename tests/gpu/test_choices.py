@@ -7,8 +7,8 @@ from itertools import pairwise, repeat
 import pytest
 
 from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
-from strata_cli.llama.gpu_calibration import choose
-from strata_cli.llama.gpu_records import Calibration, GpuRecords, Trial, blame
+from strata_cli.llama.gpu.calibration import choose
+from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, blame
 from tests.support.engines import spec_of
 
 

@@ -10,7 +10,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.bench.gpu_check import check_gpu, describe, fitting_geometry
 from strata_cli.bench.shaped_model import Geometry
-from strata_cli.llama.gpu_records import GpuRecords
+from strata_cli.llama.parent.gpu_records import GpuRecords
 from strata_cli.planning.machine import Gpu, Machine
 from tests.support import gpu_scenes
 from tests.support.engines import spec_of

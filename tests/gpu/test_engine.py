@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from strata_cli.bench.shaped_model import Geometry, write_shaped_model
-from strata_cli.llama.gpu_verdict import logit_error
+from strata_cli.llama.parent.logit_error import logit_error
 from strata_cli.planning.plan import DISK, MIB, Part
 from tests.support import gpu_scenes
 from tests.support.engines import mean_kl_divergence, spec_of

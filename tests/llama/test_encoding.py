@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from strata_cli.base.errors import RequestError
-from strata_cli.llama.encoding import Encoding
+from strata_cli.llama.tile_encoding import Encoding
 from tests.support.program import eventually
 
 

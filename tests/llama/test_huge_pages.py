@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata_cli.llama.huge_pages import cache_in_huge_pages, steps_within
+from strata_cli.llama.paging.huge_pages import cache_in_huge_pages, steps_within
 
 MIB = 2**20
 

@@ -181,7 +181,7 @@ def test_the_saved_profile_warms_ram_at_the_next_start(home, granite, forty_perc
 
 
 def test_the_profile_is_saved_while_a_reply_is_still_running(home, tiny, monkeypatch):
-    monkeypatch.setattr("strata_cli.llama.expert_tiers._PROFILE_SECONDS", -1)
+    monkeypatch.setattr("strata_cli.llama.paging.expert_tiers._PROFILE_SECONDS", -1)
     spec = spec_of(tiny)
     with Rig(tiny, spec=0, ram_budget_gib=0.9 * spec.shape.expert_bytes / GIB) as rig:
         rig.model.tiers.save_profile(now=True)

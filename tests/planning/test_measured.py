@@ -99,7 +99,7 @@ def test_a_quantized_cache_is_rotated_unless_the_graph_has_no_room(models, grani
 def test_by_llama_cpps_sizes_a_12_gb_card_gives_the_flagships_experts_5_gb(tmp_path, device):
     from strata_cli.llama.devices import find_devices
     from strata_cli.llama.library import Library
-    from strata_cli.llama.measurer import Measurer
+    from strata_cli.llama.measure.buffers import Measurer
 
     path, head, projector = write_flagship(tmp_path)
     library = Library()

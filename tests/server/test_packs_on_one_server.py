@@ -13,7 +13,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.clients.registry import running_servers
 from strata_cli.clients.remote import load_model
-from strata_cli.llama.isolated import quantize
+from strata_cli.llama.parent.isolated import quantize
 from strata_cli.packs.packer import Packer
 from tests.support.program import eventually, fails, is_gone, serving, start, succeeds
 from tests.support.tiny import CHATML, write_tiny

@@ -83,7 +83,7 @@ def head_at_work(spec):
 
 def late_step(spec):
     """The failure, and the logits of a first step before and after it."""
-    from strata_cli.llama.expert_tiers import ExpertReadError
+    from strata_cli.llama.paging.expert_tiers import ExpertReadError
 
     loaded, failure = _Loaded(spec), None
     before = loaded.step(4)
@@ -113,7 +113,7 @@ def work_while_idle(spec):
 
 
 def impatient_start(spec):
-    from strata_cli.llama import gpu_start
+    from strata_cli.llama.gpu import start as gpu_start
 
     gpu_start._PATIENCE_SECONDS = 0.5
     _Loaded(spec)

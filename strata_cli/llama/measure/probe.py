@@ -7,7 +7,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from strata_cli.llama.context import Chunk, Context, Floats
-from strata_cli.llama.expert_tiers import ExpertTiers
+from strata_cli.llama.paging.expert_tiers import ExpertTiers
 from strata_cli.llama.vocabulary import Vocabulary
 
 # Prose and code that a model can follow, since rounding matters more in text that it can't.

@@ -11,10 +11,10 @@ import numpy as np
 from strata_cli.base.child import leave
 from strata_cli.base.errors import StrataError
 from strata_cli.llama.context import Floats
-from strata_cli.llama.gpu_engine import GpuEngine
-from strata_cli.llama.gpu_probe import Probe
-from strata_cli.llama.gpu_records import GpuRecords
-from strata_cli.llama.gpu_verdict import LARGEST_ERROR, logit_error
+from strata_cli.llama.gpu.engine import GpuEngine
+from strata_cli.llama.measure.probe import Probe
+from strata_cli.llama.parent.gpu_records import GpuRecords
+from strata_cli.llama.parent.logit_error import LARGEST_ERROR, logit_error
 
 # The first is staged, as a long batch is. ggml replays a CUDA graph from the third step of one size.
 _BATCHES = {"a prompt": (20,), "single tokens": (1,) * 7, "draft windows": (4,) * 3, "a short turn": (20,)}

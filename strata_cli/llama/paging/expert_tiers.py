@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.expert_use import UNCOUNTED, ExpertUse
 from strata_cli.llama.kernels import Kernels
-from strata_cli.llama.mapping import drop_pages, is_tiered, mapped_ranges
+from strata_cli.llama.paging.mapping import drop_pages, is_tiered, mapped_ranges
 from strata_cli.planning.plan import DISK, RAM, Part, Plan
 from strata_cli.planning.profile import NewerProfileError, model_name, read_profile, write_profile
 from strata_cli.planning.shape import EXPERT_TENSOR

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
-from strata_cli.llama import gpu_check
 from strata_cli.llama.context import Context, Floats
-from strata_cli.llama.expert_tiers import ExpertTiers
-from strata_cli.llama.gpu_calibration import QUICK, THOROUGH, Effort, choose, time_fractions
-from strata_cli.llama.gpu_engine import GpuEngine
-from strata_cli.llama.gpu_probe import Probe
-from strata_cli.llama.gpu_records import Calibration, GpuRecords, Trial, flags
+from strata_cli.llama.gpu import self_check
+from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, Effort, choose, time_fractions
+from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.library import allocations
 from strata_cli.llama.loader import Loader
+from strata_cli.llama.measure.probe import Probe
+from strata_cli.llama.paging.expert_tiers import ExpertTiers
+from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, flags
 from strata_cli.llama.vocabulary import Vocabulary
 from strata_cli.planning.plan import MOST_OUTPUTS, Part, Plan
 from strata_cli.planning.spec import ModelSpec
@@ -64,7 +64,7 @@ class Loaded:
         parameters = self.loader.context_parameters()
         parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 256, MOST_OUTPUTS, MOST_OUTPUTS
         with _for_a_while() as undo:
-            return gpu_check.logits_by_kind(self.probe(self.loader.open_context(self.handle, parameters, undo)))
+            return self_check.logits_by_kind(self.probe(self.loader.open_context(self.handle, parameters, undo)))
 
 
 class GpuStart:
@@ -135,11 +135,11 @@ class GpuStart:
         reference = loaded.plain_logits()
         seconds = _PATIENCE_SECONDS + 10 * (time.monotonic() - start) + self._spec.shape.expert_bytes / _SLOW_DISK
         try:
-            with gpu_check.recorded(self._records, seconds):
+            with self_check.recorded(self._records, seconds):
                 context = self._open_engine(loaded, engine, undo)
                 with loaded.probe(context) as probe:
-                    gpu_check.compare(reference, gpu_check.logits_by_kind(probe, engine))
-        except gpu_check.CheckFailedError as error:
+                    self_check.compare(reference, self_check.logits_by_kind(probe, engine))
+        except self_check.CheckFailedError as error:
             self._note_failure(str(error))
             raise OtherEngineError from None
         self._problem = ""

@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from strata_cli.base.errors import EngineError, StrataError
-from strata_cli.llama.isolated import run_isolated
 from strata_cli.llama.library import Library, llama
-from strata_cli.llama.measurer import recorded_log, simulated_context, simulated_model, simulated_weights
+from strata_cli.llama.measure.buffers import recorded_log, simulated_context, simulated_model, simulated_weights
 from strata_cli.llama.parameters import context_parameters, head_parameters
+from strata_cli.llama.parent.isolated import run_isolated
 from strata_cli.planning.plan import MOST_OUTPUTS, Plan
 from strata_cli.planning.spec import ModelSpec
 
@@ -53,7 +53,7 @@ def head_problem(spec: ModelSpec) -> str:
 
 def _problem_in_a_child(spec: ModelSpec) -> str:
     try:
-        return str(run_isolated("trying it", "head_check.head_problem", spec))
+        return str(run_isolated("trying it", "measure.head_check.head_problem", spec))
     except EngineError as error:
         return str(error).rstrip(".")
 

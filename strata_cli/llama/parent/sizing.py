@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from strata_cli.base.options import EngineOptions
-from strata_cli.llama.isolated import find_machine
+from strata_cli.llama.parent.isolated import find_machine
 
 if TYPE_CHECKING:
     from strata_cli.packs.sources import Source

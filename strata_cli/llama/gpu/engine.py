@@ -12,9 +12,9 @@ import numpy as np
 
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.context import Context
-from strata_cli.llama.expert_tiers import ExpertReadError
 from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.library import llama
+from strata_cli.llama.paging.expert_tiers import ExpertReadError
 from strata_cli.packs.header import TensorInfo, read_header
 from strata_cli.planning.plan import DISK, RAM, SHORT_BATCH, Part, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from strata_cli.base.errors import StrataError
-from strata_cli.llama.gpu_check import logits_by_kind
-from strata_cli.llama.gpu_probe import Probe
-from strata_cli.llama.gpu_records import Calibration
+from strata_cli.llama.gpu.self_check import logits_by_kind
+from strata_cli.llama.measure.probe import Probe
 from strata_cli.llama.model import Model
+from strata_cli.llama.parent.gpu_records import Calibration
 from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import ModelSpec
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from strata_cli.llama.gpu_probe import Probe
-from strata_cli.llama.gpu_records import Calibration, Trial
+from strata_cli.llama.measure.probe import Probe
+from strata_cli.llama.parent.gpu_records import Calibration, Trial
 
 _CLEAR_LEAD = 1.03  # Strata's engine must win by more than noise
 _BURST = 6  # steps with one setting

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from strata_cli.llama.huge_pages import MADV_POPULATE_READ, cache_in_huge_pages
 from strata_cli.llama.kernels import Kernels
+from strata_cli.llama.paging.huge_pages import MADV_POPULATE_READ, cache_in_huge_pages
 from strata_cli.packs.header import TensorInfo
 from strata_cli.planning.plan import DISK, Part, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR, TABLE_TENSOR

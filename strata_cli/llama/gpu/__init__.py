@@ -1,0 +1,1 @@
+"""Strata's expert engine for GPUs: choosing it, opening it, checking it and calibrating it."""
