@@ -19,7 +19,7 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-class Task:
+class TaskProgress:
     """Work that is under way, in words. Its rate is from the first update to the latest."""
 
     def __init__(self, description: str, total: float | None = None, unit: Literal["", "bytes", "tokens"] = "") -> None:
@@ -29,7 +29,7 @@ class Task:
         self._updated_at = self._reported_at = time.monotonic()
 
     @classmethod
-    def reading(cls, total: int, cached: int) -> "Task":
+    def reading(cls, total: int, cached: int) -> "TaskProgress":
         task = cls("Reading the prompt", total, "tokens")
         task.update(cached)
         return task

@@ -12,7 +12,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import decode_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.pictures import Picture
-from strata_cli.base.progress import Task
+from strata_cli.base.progress import TaskProgress
 from strata_cli.base.text import encodable, format_size, printable
 from strata_cli.chat.chat_model import find_model
 from strata_cli.clients.remote import attach
@@ -48,7 +48,9 @@ def _write(events: Iterable[Event], entry: Entry, reporter: TerminalReporter) ->
         update = None
         for event in events:
             if isinstance(event, Started):
-                update = reading.enter_context(reporter.showing(Task.reading(event.prompt_tokens, event.cached_tokens)))
+                update = reading.enter_context(
+                    reporter.showing(TaskProgress.reading(event.prompt_tokens, event.cached_tokens))
+                )
             elif isinstance(event, Progress) and update:
                 update(event.done)
             elif isinstance(event, Reasoning):

@@ -12,7 +12,7 @@ from strata_cli.llama.parent.isolated import find_machine, measured_plan
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
-from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.planning.advice import Suggestion, Survey, best_suggestion, catalogue_suggestions
 from strata_cli.planning.plan import describe_plan, make_plan
 from strata_cli.planning.spec import model_spec
 
@@ -24,33 +24,33 @@ def _survey(reporter: TerminalReporter) -> Survey:
     return survey
 
 
-def _show(offers: Sequence[Offer]) -> None:
+def _show(suggestions: Sequence[Suggestion]) -> None:
     table = Table(box=None, pad_edge=False)
-    named = ["Name"] if any(offer.short_name for offer in offers) else []
+    named = ["Name"] if any(suggestion.short_name for suggestion in suggestions) else []
     for heading in (*named, "Model", "Download", "Where it would live (an estimate)"):
         table.add_column(heading, overflow="fold")
-    for offer in offers:
-        name = [offer.short_name] if named else []
-        table.add_row(*name, printable(offer.reference), offer.download, printable(offer.placement))
+    for suggestion in suggestions:
+        name = [suggestion.short_name] if named else []
+        table.add_row(*name, printable(suggestion.reference), suggestion.download, printable(suggestion.placement))
     console = plain_console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
-    if best := best_offer(offers):
+    if best := best_suggestion(suggestions):
         print(printable(f"\nRecommended: strata pack {best.reference}"))
 
 
 def recommend(packer: Packer, reporter: TerminalReporter) -> None:
     survey = _survey(reporter)
     with reporter.task("Asking the Hub"):
-        offers = catalogue_offers(packer, survey)
-    _show(offers)
+        suggestions = catalogue_suggestions(packer, survey)
+    _show(suggestions)
 
 
 def list_choices(sources: Sequence[Source], reporter: TerminalReporter) -> None:
     survey = _survey(reporter)
     with reporter.task("Reading headers"):
-        offers = survey.offers(sources)
-    _show(offers)
+        suggestions = survey.suggestions(sources)
+    _show(suggestions)
 
 
 def preview(found: Pack | Source, reporter: TerminalReporter) -> None:

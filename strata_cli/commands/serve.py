@@ -33,14 +33,14 @@ def serve(
     from strata_cli.commands.loading import start_model
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.server import run
-    from strata_cli.server.packs import PackLoader
+    from strata_cli.server.packs import PackSource
 
     reporter = TerminalReporter()
     warn_if_exposed(server, reporter)
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         if not background:
-            run.serve(PackLoader(spec, engine, start_model), listener, server, TerminalReporter(bars_only=True))
+            run.serve(PackSource(spec, engine, start_model), listener, server, TerminalReporter(bars_only=True))
             return
     running = start_in_background(spec.folder, engine, server, reporter)
     print(f"Serving {running.model} at {running.url}")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from strata_cli.base.progress import Reporter, Task, Update
+from strata_cli.base.progress import Reporter, TaskProgress, Update
 from strata_cli.base.text import printable
 
 _LINE_SECONDS = 5
@@ -60,7 +60,7 @@ class TerminalReporter(Reporter):
             yield lambda done: bar.update(task, completed=done)
 
     @contextmanager
-    def showing(self, task: Task) -> Iterator[Update]:
+    def showing(self, task: TaskProgress) -> Iterator[Update]:
         """In the task's own words: one line that is redrawn, or off a terminal, a new one now and then."""
 
         def update(done: float) -> None:

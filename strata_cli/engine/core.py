@@ -54,7 +54,7 @@ def _status(batcher: "Batcher", *, with_routing: bool) -> Status:
         running=len(batcher.scheduler.running),
         waiting=len(batcher.scheduler.waiting),
         cells_used=batcher.store.cells_used,
-        parked_bytes=batcher.store.offloader.ram_used,
+        prefix_ram_bytes=batcher.store.offloader.ram_used,
         saved_bytes=batcher.disk.size if batcher.disk else 0,
         resident_bytes=psutil.Process().memory_info().rss,
         peak_bytes=_peak_memory(),

@@ -11,7 +11,7 @@ from strata_cli.engine.connection import Connection, log
 from strata_cli.engine.types.events import Event, Finish, FinishReason
 from strata_cli.engine.types.messages import Events, Leaving, Loading, Shutdown, Submit
 from strata_cli.engine.types.request import Request
-from strata_cli.llama.parent.gpu_records import blame
+from strata_cli.llama.parent.gpu_records import record_crash
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 # Gets a request's index among those submitted with it, and its new events. Called on a thread of the engine's.
@@ -51,7 +51,7 @@ class EngineProcess:
                 update(message.done)
         if message:
             return message
-        if not self.connection.reported and blame(self.connection.pid, self.connection.death or ""):
+        if not self.connection.reported and record_crash(self.connection.pid, self.connection.death or ""):
             raise SelfCheckCrashError(f"The GPU's self-check crashed: {self.connection.death}.\nStart again.")
         raise self.connection.reported or EngineError(
             f"The engine stopped while loading {spec.name}: {self.connection.death}.\nRun `strata doctor`."

@@ -6,9 +6,9 @@ Numbers in and numbers out: nothing here touches a model.
 from dataclasses import dataclass
 from typing import Generic
 
-from strata_cli.engine.kv.checkpoints import LEAST_SPACING, SEEN_TO_DIVERGE, choose_stops
+from strata_cli.engine.kv.checkpoints import LEAST_SPACING, SEEN_TO_DIVERGE, choose_positions
 from strata_cli.engine.kv.prefix import Prefix, Tokens, common_prefix
-from strata_cli.engine.kv.store import Offer, PrefixStore
+from strata_cli.engine.kv.store import PrefixMatch, PrefixStore
 from strata_cli.engine.task import S, Task, Work
 from strata_cli.engine.types.events import Reuse
 from strata_cli.engine.types.request import Landmark
@@ -66,56 +66,58 @@ class Scheduler(Generic[S]):
         while may_admit and passed_over < min(len(self.waiting), _MOST_PASSED_OVER) and self._has_slot():
             task = self.waiting[passed_over]
             tokens = task.reusable
-            offer = self.store.offer(tokens)
-            if self._follows_another(tokens, offer):
+            match = self.store.best_match(tokens)
+            if self._follows_another(tokens, match):
                 passed_over += 1
-            elif not self._fits(task, offer):
+            elif not self._fits(task, match):
                 passed_over += 1
                 lacking_cells.append(task)
             elif any(earlier.overtaken >= _MOST_OVERTAKEN for earlier in lacking_cells):
                 return
-            elif self._start(task, tokens, offer):
+            elif self._start(task, tokens, match):
                 for earlier in lacking_cells:
                     earlier.overtaken += 1
 
     def _has_slot(self) -> bool:
         return len(self.running) < self._limits.slots
 
-    def _follows_another(self, tokens: Tokens, offer: Offer) -> bool:
+    def _follows_another(self, tokens: Tokens, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to read what these tokens start with. It then stops where they part."""
         for leader in (task for task in self.running if task.computed < len(task.prompt)):
             shared = common_prefix(leader.prompt, tokens)
-            if shared > max(offer.length + _WORTH_WAITING_FOR, leader.computed):
-                self._stop_at(leader, shared)
+            if shared > max(match.length + _WORTH_WAITING_FOR, leader.computed):
+                self._checkpoint_at(leader, shared)
                 return True
         return False
 
-    def _stop_at(self, task: Task[S], position: int) -> None:
-        if not self.store.rewinds and position not in task.stops:
-            task.stops.append(position)
+    def _checkpoint_at(self, task: Task[S], position: int) -> None:
+        if not self.store.rewinds and position not in task.checkpoint_positions:
+            task.checkpoint_positions.append(position)
             task.prefix.branches.setdefault(position, SEEN_TO_DIVERGE)
 
-    def _fits(self, task: Task[S], offer: Offer) -> bool:
+    def _fits(self, task: Task[S], match: PrefixMatch) -> bool:
         promised = sum(each.gap + min(_HEADROOM, each.sequence.tokens_left) for each in self.running)
-        needed = max(len(task.sequence.tokens) - offer.shared_cells, offer.copied_cells)
+        needed = max(len(task.sequence.tokens) - match.shared_cells, match.copied_cells)
         return not self.running or self.store.cells_busy + promised + needed <= self.store.capacity
 
-    def _start(self, task: Task[S], tokens: Tokens, offer: Offer) -> bool:
+    def _start(self, task: Task[S], tokens: Tokens, match: PrefixMatch) -> bool:
         shared, known = self.store.nearest(tokens)
-        prefix = self.store.acquire(offer)
+        prefix = self.store.acquire(match)
         if prefix is None:
             return False
         self.waiting.remove(task)
         self.running.append(task)
         task.prefix = prefix
-        task.reuse = task.reuse or _describe_reuse(task, offer, shared, known)
+        task.reuse = task.reuse or _describe_reuse(task, match, shared, known)
         landmarks = task.sequence.request.landmarks or [Landmark(len(task.prompt) - 1, 1)]
         # A next turn leaves the last one in its reply, which says nothing of where other prompts will.
-        if not offer.continues and shared > task.computed + _WORTH_WAITING_FOR:
+        if not match.continues and shared > task.computed + _WORTH_WAITING_FOR:
             landmarks = [Landmark(shared, SEEN_TO_DIVERGE), *landmarks]
         self.store.expect(prefix, landmarks, shared)
         if self.store.takes_checkpoints:
-            task.stops = choose_stops(landmarks, task.computed, max(LEAST_SPACING, self._limits.prefill))
+            task.checkpoint_positions = choose_positions(
+                landmarks, task.computed, max(LEAST_SPACING, self._limits.prefill)
+            )
         task.sequence.start(task.computed)
         return True
 
@@ -158,14 +160,14 @@ class Scheduler(Generic[S]):
         left = min(self._limits.prefill, max(self._limits.prefill, self._limits.outputs) - decoding)
         left = min(left, self._shared_prefill) if decoding else left
         grants, awaited = dict.fromkeys(prompts, 0), False
-        grants[prompts[0]] = min(prompts[0].to_next_stop, self._shared_prefill, -(-left // _OLDEST_PROMPT_SHARE))
+        grants[prompts[0]] = min(prompts[0].to_next_checkpoint, self._shared_prefill, -(-left // _OLDEST_PROMPT_SHARE))
         left -= grants[prompts[0]]
         for task in sorted(prompts, key=lambda task: task.gap):
             if task.gap <= grants[task] + left:
                 awaited = True
             elif awaited:
                 left = max(0, min(left, self._shared_prefill - sum(grants.values())))
-            more = min(task.to_next_stop - grants[task], left)
+            more = min(task.to_next_checkpoint - grants[task], left)
             grants[task] += more
             left -= more
         return grants
@@ -186,7 +188,7 @@ class Scheduler(Generic[S]):
             prefix.gaps[task.computed] = len(tokens) - positions
         if kept < len(tokens):
             self.store.slots.roll_back(prefix, start + kept)
-        self.store.checkpoint(prefix, start, at_stop=task.computed in task.stops)
+        self.store.checkpoint(prefix, start, planned=task.computed in task.checkpoint_positions)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= _LEAST_SHARED_PREFILL:
@@ -194,9 +196,9 @@ class Scheduler(Generic[S]):
             self._shared_prefill = max(self._limits.least_shared_prefill, _LEAST_SHARED_PREFILL, fitting)
 
 
-def _describe_reuse(task: Task[S], offer: Offer, shared: int, known: int) -> Reuse:
+def _describe_reuse(task: Task[S], match: PrefixMatch, shared: int, known: int) -> Reuse:
     """`shared` of the prompt's tokens are those of an earlier one, which has `known`."""
-    source = offer.source if task.computed else None
+    source = match.source if task.computed else None
     if not shared or min(known - task.computed, task.gap) < _WORTH_REPORTING:
         return Reuse(source)
     passed = [mark.message for mark in task.sequence.request.landmarks if mark.position <= shared]

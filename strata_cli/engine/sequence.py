@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from strata_cli.base.expert_use import ExpertUse
 from strata_cli.base.sampling import with_defaults
-from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.output.constraint import GrammarConstraint
+from strata_cli.engine.output.processor import OutputProcessor
 from strata_cli.engine.output.scores import score_token
-from strata_cli.engine.output.steering import Steering
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Score, Started
 from strata_cli.engine.types.request import Request, Thinking
 from strata_cli.llama.context import Floats
@@ -40,8 +40,8 @@ class Sequence:
         own_cap = request.max_tokens is not None and request.max_tokens <= room
         self._cap = request.max_tokens or 0 if own_cap else room
         self._cap_reason = FinishReason.MAX_TOKENS if own_cap else FinishReason.CONTEXT_FULL
-        self._reply = Reply(request.stops, request.parser())
-        self._steering = Steering(request, self._reply, model)
+        self._reply = OutputProcessor(request.stops, request.parser())
+        self._constraint = GrammarConstraint(request, self._reply, model)
         bias = {
             **request.sampling.logit_bias,
             **dict.fromkeys(vocabulary.endings if request.ignore_eos else (), -math.inf),
@@ -91,7 +91,7 @@ class Sequence:
         if not self.tokens_left:
             return self.finish(self._cap_reason)
         parser, endings = self._reply.parser, self._vocabulary.endings
-        token = self._steering.choose(self._sampler, logits)
+        token = self._constraint.choose(self._sampler, logits)
         if self.request.thinking and parser.thinking and token in endings and not self._closings:
             return self._close_thinking([])
         if self.request.logprobs is not None:
@@ -99,7 +99,7 @@ class Sequence:
         if token in endings:
             self._output += 1
             return self.finish(FinishReason.END_OF_TURN)
-        self._steering.accept(token)
+        self._constraint.accept(token)
         self._append(token)
         if not self.finished and parser.thinking and self._output >= self._thinking_limit and self._reply.at_boundary:
             self._close_thinking([] if self._closings else self._wrap_up)
@@ -126,10 +126,10 @@ class Sequence:
         self._reasoning += was_thinking
         if token not in self._vocabulary.control or parser.keeps(piece.decode(errors="replace")):
             events = self._reply.feed(piece)
-            if was_thinking and self._steering.holds_whole_reply:  # it has not seen what shares a token with the tag
+            if was_thinking and self._constraint.holds_whole_reply:  # it has not seen what shares a token with the tag
                 events = [event for event in events if isinstance(event, Reasoning)]
             self.events += events
-        if self._reply.is_over or self._steering.finished:
+        if self._reply.is_over or self._constraint.finished:
             self.finish(FinishReason.END_OF_TURN)
         elif self._repeats >= MOST_REPEATS:
             self.finish(FinishReason.REPETITION)

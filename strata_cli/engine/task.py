@@ -28,7 +28,7 @@ S = TypeVar("S", bound=Schedulable)
 class Task(Generic[S]):
     sequence: S
     prefix: Prefix = field(default_factory=Prefix)  # in a slot, while it runs
-    stops: list[int] = field(default_factory=list)  # where a step must end, for a checkpoint
+    checkpoint_positions: list[int] = field(default_factory=list)  # where a step must end, for a checkpoint
     reuse: Reuse | None = None  # when it was first admitted
     overtaken: int = 0  # times, while it waited for cells
 
@@ -56,9 +56,10 @@ class Task(Generic[S]):
         return (self.prompt + pack_tokens(reply))[: self.first_output]
 
     @property
-    def to_next_stop(self) -> int:
+    def to_next_checkpoint(self) -> int:
         return min(
-            self.gap, min((stop - self.computed for stop in self.stops if stop > self.computed), default=self.gap)
+            self.gap,
+            min((end - self.computed for end in self.checkpoint_positions if end > self.computed), default=self.gap),
         )
 
     @property

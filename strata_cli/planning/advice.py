@@ -24,7 +24,7 @@ _UNQUANTIZED = re.compile(r"B?FP?(16|32)$", re.IGNORECASE)  # twice the reading 
 
 
 @dataclass(frozen=True)
-class Offer:
+class Suggestion:
     reference: str  # what to pass to `strata pack`
     download: str
     placement: str  # an estimate, from the headers
@@ -50,20 +50,20 @@ class Survey:
             raise StrataError("This is a draft head, not a model.\nPack the model that it was made for.")
         return model_shape(headers, None, source.companion_size)
 
-    def offer(self, source: Source) -> Offer:
+    def suggestion(self, source: Source) -> Suggestion:
         reference, download = f"{source.origin}:{source.quant}", format_size(source.download_size())
         try:
             plan = make_plan(self.shape_of(source), self.machine, self.options)
         except StrataError as error:
-            return Offer(reference, download, str(error).partition("\n")[0])
+            return Suggestion(reference, download, str(error).partition("\n")[0])
         sizes = (
             f"{place} {format_size(plan.total(place) - plan.size(Part.PREFIX_CACHE, place))}" for place in plan.places
         )
         slow = plan.size(Part.EXPERTS, DISK) > 0
         placement = "about " + ", ".join(sizes) + (" (slow: experts on disk)" if slow else "")
         if source.download_size() > (free := free_space(data_folder())):
-            return Offer(reference, download, f"{placement}, but the disk has only {format_size(free)} free")
-        return Offer(reference, download, placement, True, not slow)
+            return Suggestion(reference, download, f"{placement}, but the disk has only {format_size(free)} free")
+        return Suggestion(reference, download, placement, True, not slow)
 
     def best_size(self, sizes: Sequence[Source]) -> Source:
         """Of sizes in rising order, the largest that runs well, or else the smallest."""
@@ -75,21 +75,21 @@ class Survey:
 
     def _is_too_large(self, size: Source) -> bool:
         size.headers()  # a failure to read them is an error, and no reason to settle for less
-        return not self.offer(size).runs_well
+        return not self.suggestion(size).runs_well
 
-    def offers(self, sources: Sequence[Source]) -> list[Offer]:
+    def suggestions(self, sources: Sequence[Source]) -> list[Suggestion]:
         with ThreadPool(4) as pool:
-            return pool.map(self.offer, sources)
+            return pool.map(self.suggestion, sources)
 
 
-def best_offer(offers: Sequence[Offer]) -> Offer | None:
+def best_suggestion(suggestions: Sequence[Suggestion]) -> Suggestion | None:
     """The last that runs well, preferably quantized, or else the first that runs."""
-    good = [offer for offer in reversed(offers) if offer.runs_well]
-    good.sort(key=lambda offer: bool(_UNQUANTIZED.search(offer.reference)))
-    return next(iter(good), None) or next((offer for offer in offers if offer.runs), None)
+    good = [suggestion for suggestion in reversed(suggestions) if suggestion.runs_well]
+    good.sort(key=lambda suggestion: bool(_UNQUANTIZED.search(suggestion.reference)))
+    return next(iter(good), None) or next((suggestion for suggestion in suggestions if suggestion.runs), None)
 
 
-def catalogue_offers(packer: Packer, survey: Survey) -> list[Offer]:
+def catalogue_suggestions(packer: Packer, survey: Survey) -> list[Suggestion]:
     """The size that each suggested short name stands for here."""
 
     def find(name: str) -> Pack | Source:
@@ -98,12 +98,12 @@ def catalogue_offers(packer: Packer, survey: Survey) -> list[Offer]:
         except ChoiceNeededError as choice:
             return survey.best_size(choice.sources)
 
-    def look_up(name: str) -> list[Offer]:
+    def look_up(name: str) -> list[Suggestion]:
         try:
             found = find(name)
         except StrataError as error:
-            return [Offer(SUGGESTED[name], "?", str(error).partition("\n")[0], short_name=name)]
-        return [] if isinstance(found, Pack) else [replace(survey.offer(found), short_name=name)]
+            return [Suggestion(SUGGESTED[name], "?", str(error).partition("\n")[0], short_name=name)]
+        return [] if isinstance(found, Pack) else [replace(survey.suggestion(found), short_name=name)]
 
     with ThreadPool(len(SUGGESTED)) as pool:
-        return [offer for offers in pool.map(look_up, SUGGESTED) for offer in offers]
+        return [suggestion for suggestions in pool.map(look_up, SUGGESTED) for suggestion in suggestions]

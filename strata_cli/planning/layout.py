@@ -23,7 +23,7 @@ class Part(StrEnum):
     EXPERT_CACHE = "expert cache"
     EXPERTS = "experts"
     TABLE = "n-gram table"
-    PREFIX_CACHE = "parked conversations"
+    PREFIX_CACHE = "prefix cache"
 
 
 class DoesNotFitError(StrataError):

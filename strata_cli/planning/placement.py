@@ -23,7 +23,7 @@ class CacheTooLargeError(DoesNotFitError):
 
 
 @dataclass(frozen=True)
-class Problem:
+class PlanInputs:
     """What there is to place, and where."""
 
     shape: ModelShape
@@ -56,10 +56,10 @@ def _kv_in_ram(plan: Plan, buffers: Buffers, resident: int | None) -> frozenset[
 
 
 class _Placement:
-    def __init__(self, problem: Problem, candidate: Plan, sequences: int) -> None:
-        self.problem, self.plan, self.sequences = problem, candidate, sequences
-        self.shape, self.options = problem.shape, problem.options
-        self.places: dict[str, Counter[Part]] = {name: Counter() for name in (*problem.room, RAM, DISK)}
+    def __init__(self, inputs: PlanInputs, candidate: Plan, sequences: int) -> None:
+        self.inputs, self.plan, self.sequences = inputs, candidate, sequences
+        self.shape, self.options = inputs.shape, inputs.options
+        self.places: dict[str, Counter[Part]] = {name: Counter() for name in (*inputs.room, RAM, DISK)}
         self.lent: dict[str, int] = {}
         self.experts: Counter[str] = Counter()  # by the home of their layers
         for layer, home in zip(self.shape.layers, candidate.homes[:-1], strict=True):
@@ -67,17 +67,17 @@ class _Placement:
 
     @cached_property
     def buffers(self) -> Buffers:
-        return self.problem.measure(self.plan, self.options)
+        return self.inputs.measure(self.plan, self.options)
 
     def spare(self, place: str) -> int:
         used = {name: parts.total() for name, parts in self.places.items()}
         if place != RAM:
-            return self.problem.room[place] - used[place]
-        shared = sum(used[gpu.name] for gpu in self.problem.machine.gpus if gpu.integrated)
-        return self.problem.machine.ram - _RAM_RESERVE - used[RAM] - shared
+            return self.inputs.room[place] - used[place]
+        shared = sum(used[gpu.name] for gpu in self.inputs.machine.gpus if gpu.integrated)
+        return self.inputs.machine.ram - _RAM_RESERVE - used[RAM] - shared
 
     def _require_room(self, error: type[DoesNotFitError] = DoesNotFitError) -> None:
-        for place in (*self.problem.room, RAM):
+        for place in (*self.inputs.room, RAM):
             if self.spare(place) < 0:
                 raise (DoesNotFitError if place == RAM else error)(place, -self.spare(place))
 
@@ -113,7 +113,7 @@ class _Placement:
 
     def _place_llama_cache(self, gpus: list[str]) -> None:
         """llama.cpp takes one size, and divides it as it does the layers."""
-        shares = {name: share for name, share in zip(self.problem.room, self.plan.split, strict=True) if name in gpus}
+        shares = {name: share for name, share in zip(self.inputs.room, self.plan.split, strict=True) if name in gpus}
         shares = {name: share / sum(shares.values()) for name, share in shares.items()}
         size = min(min(self.spare(name), self.experts[name]) / shares[name] for name in gpus)
         if self.options.expert_cache != "auto":
@@ -128,7 +128,7 @@ class _Placement:
         parts, shape = self.places[gpu], self.shape
         own = max(min(self.spare(gpu), wanted), 0)
         if own < wanted and self.plan.prefill > SHORT_BATCH:
-            short = self.problem.measure(replace(self.plan, prefill=SHORT_BATCH), self.options).compute.get(gpu, 0)
+            short = self.inputs.measure(replace(self.plan, prefill=SHORT_BATCH), self.options).compute.get(gpu, 0)
             self.lent[gpu] = max(min(self.buffers.compute.get(gpu, 0) - short, wanted - own), 0)
         size = own + self.lent.get(gpu, 0)
         least = self.experts[gpu] * min(shape.experts_used + 2, shape.experts) // shape.experts
@@ -140,9 +140,9 @@ class _Placement:
         parts[Part.COMPUTE] += max(shape.largest_expert_layer - own, 0) - self.lent.get(gpu, 0)
 
     def _place_caches(self) -> None:
-        gpus = [name for name in self.problem.room if self.experts[name]]
+        gpus = [name for name in self.inputs.room if self.experts[name]]
         if not self.plan.in_stream:
-            if gpus and self.plan.experts_on_host and self.problem.may_cache:
+            if gpus and self.plan.experts_on_host and self.inputs.may_cache:
                 self._place_llama_cache(gpus)
             self._require_room(CacheTooLargeError)
             return
@@ -161,7 +161,7 @@ class _Placement:
         (ram if table_in_ram else disk)[Part.TABLE] = shape.table_bytes
         spare -= ram[Part.TABLE]
         if experts > spare and options.prefix_cache_mib is None:
-            spare -= 256 * MIB  # even when experts spill, a conversation or two is worth parking
+            spare -= 256 * MIB  # even when experts spill, a conversation or two is worth keeping
         # Reading from disk takes room for a whole layer's experts, since a prompt chunk uses nearly all of them.
         least = min(experts, 2 * shape.largest_expert_layer)
         budget = max(spare, least) if options.ram_budget_gib is None else int(options.ram_budget_gib * GIB)
@@ -178,7 +178,7 @@ class _Placement:
 
     def _pinned_layers(self, with_head: bool) -> frozenset[int]:
         """Pinned memory uploads at the link's full speed. With llama.cpp's cache it is all of the experts or none."""
-        plan, machine = self.plan, self.problem.machine
+        plan, machine = self.plan, self.inputs.machine
         has_card = any(not gpu.integrated and not gpu.name.startswith("RPC") for gpu in machine.gpus)
         if not (has_card and plan.gpu_layers and plan.experts_on_host) or self.places[DISK][Part.EXPERTS]:
             return frozenset()
@@ -219,15 +219,15 @@ class _Placement:
             rotates_kv=buffers.rotates_kv,
             kv_in_ram=kv_in_ram,
             pinned_layers=pinned,
-            prefill_compute={gpu: buffers.compute[gpu] for gpu in self.problem.room if gpu in buffers.compute},
+            prefill_compute={gpu: buffers.compute[gpu] for gpu in self.inputs.room if gpu in buffers.compute},
             lent={gpu: size for gpu, size in self.lent.items() if size},
             pcie_frac=(0.5 if pinned else 0.2) if options.pcie_frac is None else options.pcie_frac,
         )
 
 
-def place(problem: Problem, candidate: Plan, sequences: int) -> Plan | DoesNotFitError:
+def place(inputs: PlanInputs, candidate: Plan, sequences: int) -> Plan | DoesNotFitError:
     """`sequences` may be fewer than the candidate's. That scales its recurrent state, and needs no new measurement."""
     try:
-        return _Placement(problem, candidate, sequences).complete()
+        return _Placement(inputs, candidate, sequences).complete()
     except DoesNotFitError as error:
         return error

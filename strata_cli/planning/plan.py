@@ -11,7 +11,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.planning.buffers import Measure, estimate_buffers
 from strata_cli.planning.layout import DISK, GIB, MIB, MOST_OUTPUTS, RAM, SHORT_BATCH, DoesNotFitError, Part, Plan
 from strata_cli.planning.machine import Machine
-from strata_cli.planning.placement import CacheTooLargeError, Problem, place
+from strata_cli.planning.placement import CacheTooLargeError, PlanInputs, place
 from strata_cli.planning.shape import ModelShape
 from strata_cli.planning.summary import describe_plan
 
@@ -31,36 +31,36 @@ _CONTEXT_SHARE_OF_VRAM, _CONTEXT_SHARE_OF_RAM = 1 / 2, 1 / 16
 _STATE_SHARE, _LENT_SHARE = 0.15, 2 / 3
 
 
-def _split(problem: Problem) -> tuple[float, ...]:
-    asked = problem.options.tensor_split
-    shares = list(map(float, asked.split(",") if asked else problem.room.values()))
+def _split(inputs: PlanInputs) -> tuple[float, ...]:
+    asked = inputs.options.tensor_split
+    shares = list(map(float, asked.split(",") if asked else inputs.room.values()))
     return tuple(share / (sum(shares) or 1) for share in shares)
 
 
-def _home(problem: Problem, gpu_layers: int, index: int) -> str:
+def _home(inputs: PlanInputs, gpu_layers: int, index: int) -> str:
     """As llama.cpp deals out the layers. Those that the file declares for an MTP head count, loaded or not."""
-    layers, hidden, split = len(problem.shape.layers), problem.shape.nextn_layers, _split(problem)
+    layers, hidden, split = len(inputs.shape.layers), inputs.shape.nextn_layers, _split(inputs)
     first = layers + 1 - gpu_layers
     if index < first:
         return RAM
     share = (index - first + hidden * (index == layers)) / (gpu_layers + hidden)
-    return problem.machine.gpus[min(bisect_right(list(accumulate(split)), share), len(split) - 1)].name
+    return inputs.machine.gpus[min(bisect_right(list(accumulate(split)), share), len(split) - 1)].name
 
 
-def _arrangements(problem: Problem, context: int, prefill: int, gpu_layers: int) -> Iterator[Plan]:
+def _arrangements(inputs: PlanInputs, context: int, prefill: int, gpu_layers: int) -> Iterator[Plan]:
     """The ways to keep the experts, fastest first."""
-    shape, options = problem.shape, problem.options
-    homes = tuple(_home(problem, gpu_layers, index) for index in range(len(shape.layers) + 1))
+    shape, options = inputs.shape, inputs.options
+    homes = tuple(_home(inputs, gpu_layers, index) for index in range(len(shape.layers) + 1))
     expert_homes = {homes[index] for index, layer in enumerate(shape.layers) if layer.expert_bytes}
     candidate = Plan(
         context=context,
         prefill=min(prefill, max(context, MOST_OUTPUTS)),
-        threads=options.threads or problem.machine.cores,
+        threads=options.threads or inputs.machine.cores,
         sequences=options.parallel or _SEQUENCES[0],
         snapshots=_SNAPSHOTS if options.spec is None else options.spec,
         gpu_layers=gpu_layers,
-        gpus=tuple(problem.room),
-        split=_split(problem),
+        gpus=tuple(inputs.room),
+        split=_split(inputs),
         homes=homes,
         experts_on_host=False,
         head_experts_on_host=False,
@@ -71,8 +71,8 @@ def _arrangements(problem: Problem, context: int, prefill: int, gpu_layers: int)
         yield candidate
     if not expert_homes:
         return
-    on_host = replace(candidate, experts_on_host=True, head_experts_on_host=problem.head_experts_on_host)
-    if problem.may_stream and problem.may_cache and expert_homes - {RAM}:
+    on_host = replace(candidate, experts_on_host=True, head_experts_on_host=inputs.head_experts_on_host)
+    if inputs.may_stream and inputs.may_cache and expert_homes - {RAM}:
         yield replace(on_host, in_stream=True)
     yield on_host
 
@@ -84,22 +84,22 @@ def _crowds_the_cache(result: Plan | DoesNotFitError, shape: ModelShape) -> bool
     return cached < shape.expert_bytes * 0.99 and state > (state + cached) * _STATE_SHARE
 
 
-def _with_sequences(problem: Problem, candidate: Plan) -> Plan | DoesNotFitError:
+def _with_sequences(inputs: PlanInputs, candidate: Plan) -> Plan | DoesNotFitError:
     """llama.cpp keeps a state and its snapshots for every sequence, idle or not, so a small card gets fewer."""
-    options, result = problem.options, place(problem, candidate, candidate.sequences)
-    if options.parallel or options.expert_cache != "auto" or not (candidate.experts_on_host and problem.may_cache):
+    options, result = inputs.options, place(inputs, candidate, candidate.sequences)
+    if options.parallel or options.expert_cache != "auto" or not (candidate.experts_on_host and inputs.may_cache):
         return result
-    for sequences in _SEQUENCES[1:] if problem.shape.recurrent else ():
-        if _crowds_the_cache(result, problem.shape):
-            result = place(problem, candidate, sequences)
+    for sequences in _SEQUENCES[1:] if inputs.shape.recurrent else ():
+        if _crowds_the_cache(result, inputs.shape):
+            result = place(inputs, candidate, sequences)
     return result
 
 
-def _try(problem: Problem, context: int, prefill: int, gpu_layers: int) -> Plan | DoesNotFitError:
+def _try(inputs: PlanInputs, context: int, prefill: int, gpu_layers: int) -> Plan | DoesNotFitError:
     """The first arrangement that fits. Failing that, why: a want of RAM if the GPUs had room for any of them."""
     failures = []
-    for candidate in _arrangements(problem, context, prefill, gpu_layers):
-        if isinstance(result := _with_sequences(problem, candidate), Plan):
+    for candidate in _arrangements(inputs, context, prefill, gpu_layers):
+        if isinstance(result := _with_sequences(inputs, candidate), Plan):
             return result
         failures.append(result)
     return min(failures, key=lambda error: (error.place != RAM, type(error) is DoesNotFitError, error.shortfall))
@@ -127,13 +127,13 @@ def _contexts(shape: ModelShape, options: EngineOptions) -> list[int]:
     return [options.max_context] if options.max_context else sorted({min(c, longest) for c in _CONTEXTS})[::-1]
 
 
-def _last_resort(problem: Problem, context: int, prefill: int, every_layer: int) -> Plan | DoesNotFitError:
+def _last_resort(inputs: PlanInputs, context: int, prefill: int, every_layer: int) -> Plan | DoesNotFitError:
     """Moves layers to the CPU until the rest fit the GPUs. A cache size that was asked for is not worth that."""
 
     @cache
     def without(layers: int) -> Plan | DoesNotFitError:
         gpu_layers = every_layer - layers
-        return _try(problem, context, prefill if gpu_layers else problem.options.prefill or _CPU_PREFILL, gpu_layers)
+        return _try(inputs, context, prefill if gpu_layers else inputs.options.prefill or _CPU_PREFILL, gpu_layers)
 
     def suits_the_gpus(layers: int) -> bool:
         result = without(layers)
@@ -146,30 +146,30 @@ def _last_resort(problem: Problem, context: int, prefill: int, every_layer: int)
     return on_cpu if isinstance(on_cpu, Plan) or on_cpu.shortfall < best.shortfall else best
 
 
-def _first_fit(problem: Problem) -> Plan | DoesNotFitError:
+def _first_fit(inputs: PlanInputs) -> Plan | DoesNotFitError:
     """From the most comfortable choice to the most frugal."""
-    shape, options, has_gpus = problem.shape, problem.options, bool(problem.machine.gpus)
+    shape, options, has_gpus = inputs.shape, inputs.options, bool(inputs.machine.gpus)
     contexts, every_layer = _contexts(shape, options), len(shape.layers) + 1 if has_gpus else 0
     gpu_prefills = _GPU_PREFILLS if shape.experts else _GPU_PREFILLS[-1:]
     prefills = (options.prefill,) if options.prefill else gpu_prefills if has_gpus else (_CPU_PREFILL,)
     for context, prefill in product(contexts, prefills):
-        result = _try(problem, context, prefill, every_layer)
+        result = _try(inputs, context, prefill, every_layer)
         if isinstance(result, Plan) and _is_modest(result):
             return result
-    return _last_resort(problem, contexts[-1], prefills[-1], every_layer)
+    return _last_resort(inputs, contexts[-1], prefills[-1], every_layer)
 
 
-def _solve(problem: Problem) -> Plan | DoesNotFitError:
-    result = _first_fit(problem)
-    if isinstance(result, Plan) or not (problem.head_experts_on_host and problem.machine.gpus):
+def _solve(inputs: PlanInputs) -> Plan | DoesNotFitError:
+    result = _first_fit(inputs)
+    if isinstance(result, Plan) or not (inputs.head_experts_on_host and inputs.machine.gpus):
         return result
-    other = _first_fit(replace(problem, head_experts_on_host=False))  # RAM may be shorter than VRAM
+    other = _first_fit(replace(inputs, head_experts_on_host=False))  # RAM may be shorter than VRAM
     return other if isinstance(other, Plan) else result
 
 
-def _advice(problem: Problem) -> str:
-    options = problem.options
-    context = min(options.max_context or _CONTEXTS[-1], problem.shape.trained_context)
+def _advice(inputs: PlanInputs) -> str:
+    options = inputs.options
+    context = min(options.max_context or _CONTEXTS[-1], inputs.shape.trained_context)
     shorter = (context >> n for n in range(1, 6) if context >> n >= 1024)
     remedies = {
         "--expert-cache auto": replace(options, expert_cache="auto"),
@@ -181,7 +181,7 @@ def _advice(problem: Problem) -> str:
     }
     for flags, other in remedies.items():
         try:
-            if isinstance(_solve(replace(problem, options=other)), Plan):
+            if isinstance(_solve(replace(inputs, options=other)), Plan):
                 return f"It would fit with {flags}."
         except StrataError:  # llama.cpp refuses this remedy for this model
             continue
@@ -203,8 +203,8 @@ def make_plan(
         is_wanted = options.backend == "strata" and options.expert_engine != "llama"
         in_stream = is_wanted and all(gpu.name.startswith("CUDA") for gpu in machine.gpus)
     measure = measure or partial(estimate_buffers, shape)
-    problem = Problem(shape, machine, options, measure, in_stream, head_experts_on_host=shape.draft_expert_bytes > 0)
-    result = _solve(problem)
+    inputs = PlanInputs(shape, machine, options, measure, in_stream, head_experts_on_host=shape.draft_expert_bytes > 0)
+    result = _solve(inputs)
     if isinstance(result, Plan):
         return result
-    raise DoesNotFitError(result.place, result.shortfall, _advice(problem))
+    raise DoesNotFitError(result.place, result.shortfall, _advice(inputs))

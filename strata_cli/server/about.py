@@ -15,7 +15,7 @@ from strata_cli.base.json_values import Json
 from strata_cli.base.text import encodable
 from strata_cli.engine.types.messages import Status
 from strata_cli.server.errors import ApiError
-from strata_cli.server.host import Card
+from strata_cli.server.host import ModelRecord
 from strata_cli.server.service import Service
 
 _STATES = ("running", "loading", "stalled", "stopped", "unloading", "unloaded")
@@ -30,63 +30,63 @@ class About:
         self._started = int(time.time())
         self._questions: dict[bool, asyncio.Future[Status | None]] = {}
 
-    async def _card(self, request: Request) -> Card:
+    async def _record(self, request: Request) -> ModelRecord:
         """The current model's. It only waits while the first is still loading."""
-        if not self._host.cards:
+        if not self._host.records:
             async with self._service.using("", request.is_disconnected):
                 pass
-        return self._host.cards[self._host.name]
+        return self._host.records[self._host.name]
 
     async def tokenizer_info(self, request: Request) -> Response:
-        info = (await self._card(request)).info
+        info = (await self._record(request)).info
         return JSONResponse({"eos_token": info.eos_text, "bos_token": info.bos_text or None, "pad_token": None})
 
     def _entry(self, name: str) -> Json:
         """In both OpenAI's shape and Anthropic's. A pack's context is settled when it is loaded."""
-        when, card = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)), self._host.cards.get(name)
+        when, record = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)), self._host.records.get(name)
         openai = {"id": name, "object": "model", "created": self._started, "owned_by": "strata"}
         anthropic = {"type": "model", "display_name": name, "created_at": when}
-        return {**openai, **anthropic, **({"max_model_len": card.info.plan.context} if card else {})}
+        return {**openai, **anthropic, **({"max_model_len": record.info.plan.context} if record else {})}
 
     async def models(self, request: Request) -> Response:
-        current = await self._card(request)
+        current = await self._record(request)
         if request.path_params:
             return JSONResponse(self._entry(self._host.pack_named(request.path_params["name"]) or current.name))
         names = self._host.names()
         ends = {"first_id": names[0], "last_id": names[-1], "has_more": False}
         return JSONResponse({"object": "list", "data": list(map(self._entry, names)), **ends})
 
-    async def _named_card(self, request: Request) -> Card:
+    async def _named_record(self, request: Request) -> ModelRecord:
         """As llama.cpp's router does, it loads a pack that it knows nothing of, unless told not to."""
         name = self._host.pack_named(request.query_params.get("model", ""))
         if not name:
-            return await self._card(request)
-        if name not in self._host.cards:
+            return await self._record(request)
+        if name not in self._host.records:
             if request.query_params.get("autoload", "").lower() in ("false", "0"):
                 raise ApiError(400, f"The model {name} is not loaded. Leave out autoload=false to load it.")
             async with self._service.using(name, request.is_disconnected):
                 pass
-        return self._host.cards[name]
+        return self._host.records[name]
 
     async def props(self, request: Request) -> Response:
         """In llama-server's shape."""
-        card = await self._named_card(request)
-        sampling = {name: getattr(card.spec.sampling, name) for name in _SAMPLING}
+        record = await self._named_record(request)
+        sampling = {name: getattr(record.spec.sampling, name) for name in _SAMPLING}
         return JSONResponse(
             {
                 "default_generation_settings": {
-                    "n_ctx": card.info.plan.context,
+                    "n_ctx": record.info.plan.context,
                     "params": {**sampling, "seed": -1, "n_predict": -1, "max_tokens": -1},
                 },
-                "total_slots": card.info.plan.sequences,
-                "model_alias": card.name,
-                "model_path": encodable(str(card.spec.shards.paths[0])),
-                "modalities": {"vision": card.info.sees_pictures, "video": False, "audio": False},
-                "chat_template": card.template,
-                "bos_token": card.info.bos_text,
-                "eos_token": card.info.eos_text,
+                "total_slots": record.info.plan.sequences,
+                "model_alias": record.name,
+                "model_path": encodable(str(record.spec.shards.paths[0])),
+                "modalities": {"vision": record.info.sees_pictures, "video": False, "audio": False},
+                "chat_template": record.template,
+                "bos_token": record.info.bos_text,
+                "eos_token": record.info.eos_text,
                 "build_info": f"strata-{strata_cli.__version__}",
-                "is_sleeping": card.name != self._host.name or not self._host.model,
+                "is_sleeping": record.name != self._host.name or not self._host.model,
                 "endpoint_slots": False,
                 "endpoint_props": False,
                 "endpoint_metrics": True,
@@ -124,13 +124,13 @@ class About:
         yield CounterMetricFamily("strata_model_loads", "Times that a model was loaded", self._host.loads)
 
     async def metrics(self, _: Request) -> Response:
-        text = self._service.ledger.metrics(await self._engine_status(), self._host.restarts) + generate_latest(self)
+        text = self._service.metrics.render(await self._engine_status(), self._host.restarts) + generate_latest(self)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def status(self, request: Request) -> Response:
         brief = "brief" in request.query_params
-        status, host, ledger = await self._engine_status(with_routing=not brief), self._host, self._service.ledger
-        card = host.cards.get(host.name)
+        status, host, metrics = await self._engine_status(with_routing=not brief), self._host, self._service.metrics
+        record = host.records.get(host.name)
         tasks = [
             {"name": t.description, "share": t.total and t.share, "text": t.describe()} for t in self._service.tasks()
         ]
@@ -141,8 +141,8 @@ class About:
                 "tasks": tasks,
                 "awaiting_model": host.waiting,
                 "engine": status and vars(status),
-                "plan": card and to_jsonable_python(card.info.plan),
-                "totals": ledger.totals,
-                "recent": [] if brief else list(ledger.recent),
+                "plan": record and to_jsonable_python(record.info.plan),
+                "totals": metrics.totals,
+                "recent": [] if brief else list(metrics.recent),
             }
         )

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from strata_cli.base.progress import Reporter, Task, Update
+from strata_cli.base.progress import Reporter, TaskProgress, Update
 from strata_cli.engine.types.events import Event, Progress, Score, Started
-from strata_cli.server.ledger import log
+from strata_cli.server.metrics import log
 
 LOG_SECONDS = 5.0
 
@@ -15,7 +15,7 @@ class LoadingReporter(Reporter):
 
     def __init__(self, terminal: Reporter) -> None:
         self._terminal = terminal
-        self.current: Task | None = None
+        self.current: TaskProgress | None = None
 
     def notice(self, text: str) -> None:
         log.warning("%s", text)
@@ -32,7 +32,7 @@ class LoadingReporter(Reporter):
                 log.info("%s", task.describe())
 
         log.info("%s", description)
-        task = self.current = Task(description, total, "bytes" if in_bytes else "")
+        task = self.current = TaskProgress(description, total, "bytes" if in_bytes else "")
         try:
             with self._terminal.task(description, total, in_bytes=in_bytes) as show:
                 yield update
@@ -44,13 +44,13 @@ class Readings:
     """The prompts of one request that the engine is reading, by their index."""
 
     def __init__(self) -> None:
-        self.tasks: dict[int, Task] = {}
+        self.tasks: dict[int, TaskProgress] = {}
 
     def note(self, index: int, events: list[Event]) -> None:
         for event in events:
             task = self.tasks.get(index)
             if isinstance(event, Started):
-                self.tasks[index] = Task.reading(event.prompt_tokens, event.cached_tokens)
+                self.tasks[index] = TaskProgress.reading(event.prompt_tokens, event.cached_tokens)
             elif isinstance(event, Progress) and event.done < event.total and task:
                 task.update(event.done)
                 if task.is_due(LOG_SECONDS):

@@ -68,7 +68,7 @@ class _Routes:
 
     def _streamed_overflow(self, request: Request, writer: Writer, error: ContextOverflowError) -> Response:
         """Codex compacts its history only on hearing of it this way."""
-        self._service.ledger.refused(request.url.path, 400, "context_length_exceeded")
+        self._service.metrics.refused(request.url.path, 400, "context_length_exceeded")
         return Response("".join([*writer.opening(), *writer.failure(ApiError.of(error))]), 200, STREAM_HEADERS)
 
     async def count_tokens(self, request: Request) -> Response:
@@ -104,7 +104,7 @@ class _Routes:
             error = ApiError.of(error)
         elif not isinstance(error, ApiError):
             error = ApiError(400, "The connection closed before the request could be answered.")
-        self._service.ledger.refused(request.url.path, error.status, error.for_openai()["error"]["code"])
+        self._service.metrics.refused(request.url.path, error.status, error.for_openai()["error"]["code"])
         return error.response(request.url.path)
 
 

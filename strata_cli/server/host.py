@@ -17,12 +17,12 @@ from strata_cli.chat.chat_model import ChatModel
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 from strata_cli.server.activity import LoadingReporter
 from strata_cli.server.errors import ApiError
-from strata_cli.server.ledger import log
+from strata_cli.server.metrics import log
 
 _POLL_SECONDS = 0.25  # on Windows, only a wait that times out lets Ctrl+C through
 
 
-class Loader(Protocol):
+class ModelSource(Protocol):
     first: str
     former_names: frozenset[str]  # of the first
 
@@ -33,7 +33,7 @@ class Loader(Protocol):
 
 
 @dataclass(frozen=True)
-class Tenure:
+class SwapPolicy:
     """How long a newly loaded model is safe from requests for others. It keeps two clients from thrashing."""
 
     least_seconds: float = 10
@@ -48,7 +48,7 @@ class Tenure:
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelRecord:
     """What is known of a model that has been loaded. It outlasts the model, so that a probe needn't wake it."""
 
     name: str
@@ -67,14 +67,16 @@ class Ticket:
 class Host:
     """`run` does the loading and unloading. The other methods are for any thread, and never wait for it."""
 
-    def __init__(self, loader: Loader, reporter: Reporter, idle_seconds: float = 0, tenure: Tenure = Tenure()) -> None:
-        self.name = loader.first
+    def __init__(
+        self, source: ModelSource, reporter: Reporter, idle_seconds: float = 0, swap_policy: SwapPolicy = SwapPolicy()
+    ) -> None:
+        self.name = source.first
         self.model: ChatModel | None = None
-        self.cards: dict[str, Card] = {}
+        self.records: dict[str, ModelRecord] = {}
         self.reporter = LoadingReporter(reporter)
         self.loads = 0
         self.closing = False
-        self._loader, self._idle_seconds, self._tenure = loader, idle_seconds, tenure
+        self._source, self._idle_seconds, self._swap_policy = source, idle_seconds, swap_policy
         self._changed = threading.Condition()
         self._waiting: list[Ticket] = []
         self._holders: set[Ticket] = set()
@@ -100,11 +102,11 @@ class Host:
 
     def names(self) -> list[str]:
         """The current one first."""
-        return list(dict.fromkeys([self.name, *self._loader.names()]))
+        return list(dict.fromkeys([self.name, *self._source.names()]))
 
     def pack_named(self, text: str) -> str | None:
-        if (wanted := text.strip().lower()) in self._loader.former_names:
-            return self._loader.first
+        if (wanted := text.strip().lower()) in self._source.former_names:
+            return self._source.first
         return next((name for name in self.names() if name.lower() == wanted), None) if wanted else None
 
     def ask(self, name: str | None, context: int = 0) -> Ticket:
@@ -134,7 +136,7 @@ class Host:
     def _fits(self, ticket: Ticket) -> bool:
         if not self.model or ticket.name not in (None, self.name):
             return False
-        return ticket.context <= max(self.cards[self.name].info.plan.context, self._contexts.get(self.name, 0))
+        return ticket.context <= max(self.records[self.name].info.plan.context, self._contexts.get(self.name, 0))
 
     def _admit(self, *, just_loaded: bool = False) -> None:
         fitting = [ticket for ticket in self._waiting if self._fits(ticket)]
@@ -154,7 +156,7 @@ class Host:
             self._waiting.remove(ticket)
             ticket.granted.set_exception(error)
 
-    def run(self, on_loaded: Callable[[Card], None] = lambda card: None) -> None:
+    def run(self, on_loaded: Callable[[ModelRecord], None] = lambda record: None) -> None:
         """Until `stop`, or an exception such as Ctrl+C's. Raises StrataError if the first model won't load."""
         try:
             self._load(self.name, 0, on_loaded)
@@ -186,7 +188,7 @@ class Host:
         if self._holders:
             return None
         if self._waiting:
-            turn_ends = min(self._safe_until, self._used_at + self._tenure.pause(self._load_seconds))
+            turn_ends = min(self._safe_until, self._used_at + self._swap_policy.pause(self._load_seconds))
             return "loading" if not self.model or now >= turn_ends else None
         return "unloading" if self.model and 0 < self._idle_seconds <= now - self._used_at else None
 
@@ -195,7 +197,7 @@ class Host:
             self._change = None
             self._admit(just_loaded=just_loaded)
 
-    def _switch(self, wanted: Ticket, on_loaded: Callable[[Card], None]) -> None:
+    def _switch(self, wanted: Ticket, on_loaded: Callable[[ModelRecord], None]) -> None:
         name = wanted.name or self.name
         try:
             self._load(name, wanted.context, on_loaded)
@@ -207,18 +209,18 @@ class Host:
                 self._refuse(alike, ApiError(400 if would_repeat else 500, f"Can't load {name}: {error}"))
             self._settle()
 
-    def _load(self, name: str, context: int, on_loaded: Callable[[Card], None]) -> None:
+    def _load(self, name: str, context: int, on_loaded: Callable[[ModelRecord], None]) -> None:
         context, began = max(context, self._contexts.get(name, 0)), time.monotonic()
-        open_model = self._loader.opener(name, context)  # first, so that a damaged pack doesn't cost the loaded one
+        open_model = self._source.opener(name, context)  # first, so that a damaged pack doesn't cost the loaded one
         self._unload()
         model = open_model(self.reporter)
         with self._changed:
-            self.cards[name] = Card(name, model.engine.spec, model.engine.info, model.template_source)
+            self.records[name] = ModelRecord(name, model.engine.spec, model.engine.info, model.template_source)
             self.name, self.model, self.loads, self._contexts[name] = name, model, self.loads + 1, context
             self._used_at = time.monotonic()
             self._load_seconds = self._used_at - began
-            self._safe_until = self._used_at + self._tenure.seconds(self._load_seconds)
-        on_loaded(self.cards[name])
+            self._safe_until = self._used_at + self._swap_policy.seconds(self._load_seconds)
+        on_loaded(self.records[name])
         self._settle(just_loaded=True)
 
     def _unload(self) -> None:

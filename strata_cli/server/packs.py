@@ -36,7 +36,7 @@ def _former_names(spec: ModelSpec, store: Store) -> frozenset[str]:
     return frozenset(pack.name for pack in store.readable() if has_moved(pack))
 
 
-class PackLoader:
+class PackSource:
     def __init__(self, first: ModelSpec, options: EngineOptions, start: Start) -> None:
         self.first, self._folder = first.name, first.folder
         self._unused: ModelSpec | None = first

@@ -16,9 +16,9 @@ from strata_cli.base.options import ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.clients.registry import RunningServer, registered
 from strata_cli.server.app import make_app
-from strata_cli.server.host import Card, Host, Loader
-from strata_cli.server.ledger import log
+from strata_cli.server.host import Host, ModelRecord, ModelSource
 from strata_cli.server.log_output import start_logging
+from strata_cli.server.metrics import log
 from strata_cli.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep idle connections, so that none is closed as it is reused
@@ -81,25 +81,25 @@ def answering(host: Host, listener: socket.socket, options: ServerOptions) -> It
         thread.join()
 
 
-def serve(loader: Loader, listener: socket.socket, options: ServerOptions, terminal: Reporter) -> None:
+def serve(source: ModelSource, listener: socket.socket, options: ServerOptions, terminal: Reporter) -> None:
     """Models are loaded on this thread, where a signal can interrupt that, and /health answers meanwhile."""
 
-    def announce(card: Card) -> None:
-        plan = card.info.plan
-        facts = replace(record, model=card.name, context=plan.context, parallel=plan.sequences, starting=False)
+    def announce(record: ModelRecord) -> None:
+        plan = record.info.plan
+        facts = replace(server, model=record.name, context=plan.context, parallel=plan.sequences, starting=False)
         try:
-            update(replace(facts, sees_pictures=card.info.sees_pictures))
+            update(replace(facts, sees_pictures=record.info.sees_pictures))
         except OSError as error:  # a full disk must not cost the model that has just loaded
             if host.loads == 1:
                 raise
             log.warning("`strata status` will show the wrong model: %s", error)
-        log.info("Serving %s at %s", card.name, record.url)
+        log.info("Serving %s at %s", record.name, server.url)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    log_path, host = start_logging(), Host(loader, terminal, options.idle_unload)
+    log_path, host = start_logging(), Host(source, terminal, options.idle_unload)
     with answering(host, listener, options) as url:
-        record = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
-        with registered(record) as update:
+        server = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
+        with registered(server) as update:
             try:
                 host.run(announce)
             except (KeyboardInterrupt, SystemExit):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from strata_cli.base.progress import Task
+from strata_cli.base.progress import TaskProgress
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.events import Event, Finish
@@ -15,7 +15,7 @@ from strata_cli.engine.types.request import Request
 from strata_cli.server.activity import Readings
 from strata_cli.server.errors import ApiError
 from strata_cli.server.host import Host, Ticket
-from strata_cli.server.ledger import Ledger
+from strata_cli.server.metrics import Metrics
 
 _QUEUE_IS_FULL = "The queue is full. Try again shortly, or raise the server's --queue."
 _LOOK_SECONDS = 0.25  # between looks at whether a waiting client is still there
@@ -35,18 +35,18 @@ class Job:
 class Service:
     def __init__(self, host: Host, queue_limit: int) -> None:
         self.host = host
-        self.ledger = Ledger()
+        self.metrics = Metrics()
         self._queue_limit = queue_limit
         self._jobs: set[Job] = set()
 
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[TaskProgress]:
         loading = self.host.reporter.current
         return [*([loading] if loading else []), *(task for job in self._jobs for task in job.readings.tasks.values())]
 
     def _room(self) -> int:
         """How many more sequences may run or wait."""
-        card = self.host.cards.get(self.host.name)
-        return (card.info.plan.sequences if card else 1) + self._queue_limit - sum(job.open for job in self._jobs)
+        record = self.host.records.get(self.host.name)
+        return (record.info.plan.sequences if record else 1) + self._queue_limit - sum(job.open for job in self._jobs)
 
     @asynccontextmanager
     async def using(
@@ -102,7 +102,7 @@ class Service:
             job.open -= 1
             if not job.open:
                 self._end(job)
-            self.ledger.finished(job.api, events[-1])
+            self.metrics.finished(job.api, events[-1])
 
     def _end(self, job: Job) -> None:
         self._jobs.discard(job)

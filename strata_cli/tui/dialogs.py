@@ -20,7 +20,7 @@ from strata_cli.base.text import format_size, printable
 from strata_cli.llama.parent.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
-from strata_cli.planning.advice import Offer, Survey, best_offer, catalogue_offers
+from strata_cli.planning.advice import Suggestion, Survey, best_suggestion, catalogue_suggestions
 from strata_cli.sessions.database import ChatStore
 from strata_cli.tui.composer import LineInput
 from strata_cli.tui.threads import in_thread
@@ -119,26 +119,28 @@ class ModelChooser(_Chooser):
         for pack in () if self._sizes else self._packer.store.readable():
             self._options.add_option(_option(pack.name, pack.name, f"packed, {format_size(pack.size)}"))
         self._options.action_first()
-        self._add_offers()
+        self._add_suggestions()
 
-    def _find_offers(self) -> list[Offer]:
+    def _find_suggestions(self) -> list[Suggestion]:
         survey = Survey(find_machine(self._engine_options.rpc), self._engine_options)
-        return survey.offers(self._sizes) if self._sizes else catalogue_offers(self._packer, survey)
+        return survey.suggestions(self._sizes) if self._sizes else catalogue_suggestions(self._packer, survey)
 
     @work
-    async def _add_offers(self) -> None:
+    async def _add_suggestions(self) -> None:
         self._title.update("Choose a model (asking the Hub what would fit…)")
         try:
-            offers = await in_thread(self._find_offers)
+            suggestions = await in_thread(self._find_suggestions)
         except StrataError as error:
             self._title.update(printable(f"Choose a model\n{error}"))
             return
         self._title.update("Choose a model")
-        for offer in offers:
-            title = f"{offer.short_name}: " * bool(offer.short_name) + offer.reference
-            title += " (recommended)" * (offer is best_offer(offers))
-            detail = f"download {offer.download}; {offer.placement}" if offer.runs else offer.placement
-            self._options.add_option(_option(offer.reference, title, detail, disabled=not offer.runs))
+        for suggestion in suggestions:
+            title = f"{suggestion.short_name}: " * bool(suggestion.short_name) + suggestion.reference
+            title += " (recommended)" * (suggestion is best_suggestion(suggestions))
+            detail = (
+                f"download {suggestion.download}; {suggestion.placement}" if suggestion.runs else suggestion.placement
+            )
+            self._options.add_option(_option(suggestion.reference, title, detail, disabled=not suggestion.runs))
         if self._highlighted is None:
             self._options.action_first()
 

@@ -73,7 +73,7 @@ def _memory(status: Json) -> str:
         lines.append(f"{place}: {format_size(planned)}" + (f", experts {format_size(experts)}" if experts else ""))
     if engine:
         lines.append(f"Resident: {format_size(engine['resident_bytes'])}")
-        lines.append(f"Prefixes in RAM: {format_size(engine['parked_bytes'])}")
+        lines.append(f"Prefixes in RAM: {format_size(engine['prefix_ram_bytes'])}")
         lines.append(f"Prefixes on disk: {format_size(engine.get('saved_bytes', 0))}")
         lines.append(f"KV cache: {engine['cells_used']:,}/{plan['context']:,}")
     return "\n".join([*lines, f"Prompt tokens reused: {totals['cached'] / max(totals['prompt'], 1):.0%}"])

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from textual.widgets import Static
 
-from strata_cli.base.progress import Reporter, Task, Update
+from strata_cli.base.progress import Reporter, TaskProgress, Update
 from strata_cli.base.text import printable
 from strata_cli.engine.types.events import Event, Finish, Progress, Reasoning, Started, Text
 from strata_cli.sessions.endings import describe_ending
@@ -22,7 +22,7 @@ class StatusLine(Static):
         self.speed = 0.0
         self.finish: Finish | None = None
         self.replying = False
-        self.task_shown: Task | None = None  # set from any thread
+        self.task_shown: TaskProgress | None = None  # set from any thread
         self._text = ""
 
     def catch_up(self) -> None:
@@ -75,7 +75,7 @@ class ScreenReporter(Reporter):
             task.update(done)
 
         self._check()
-        task = self._status.task_shown = Task(description, total, "bytes" if in_bytes else "")
+        task = self._status.task_shown = TaskProgress(description, total, "bytes" if in_bytes else "")
         try:
             yield update
         finally:
@@ -95,7 +95,7 @@ class Meter:
         status = self._status
         if isinstance(event, Started):
             status.used = event.prompt_tokens
-            status.task_shown = Task.reading(event.prompt_tokens, event.cached_tokens)
+            status.task_shown = TaskProgress.reading(event.prompt_tokens, event.cached_tokens)
         elif isinstance(event, Progress) and status.task_shown:
             status.task_shown.update(event.done)
         elif isinstance(event, Text | Reasoning):

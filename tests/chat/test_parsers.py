@@ -23,7 +23,7 @@ from strata_cli.chat.markup.format import THINK
 from strata_cli.chat.markup.grammars import call_grammar
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.parser import Expectation, ReplyParser
-from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.output.processor import OutputProcessor
 from strata_cli.engine.types.events import FinishReason
 
 PROPERTIES = {
@@ -40,7 +40,10 @@ HARMONY_CALL = '<|start|>assistant<|channel|>commentary to=functions.f <|constra
 
 
 def parse(format_, pieces, stops=(), cause=FinishReason.END_OF_TURN, **expected):
-    reply, whole = Reply(stops, ReplyParser(Expectation(format_, **{"tools": TOOLS, **expected}))), CollectedReply()
+    reply, whole = (
+        OutputProcessor(stops, ReplyParser(Expectation(format_, **{"tools": TOOLS, **expected}))),
+        CollectedReply(),
+    )
     for piece in pieces:
         if not reply.is_over:
             whole.add(reply.feed(piece.encode()))

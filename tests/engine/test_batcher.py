@@ -133,12 +133,12 @@ def test_drafts_change_nothing_when_sampling_with_penalties_or_under_a_grammar(t
             assert 0 < replies[1].finish.accepted_tokens < replies[1].finish.drafted_tokens
 
 
-@pytest.mark.parametrize("parking", [None, 0])
+@pytest.mark.parametrize("ram_mib", [None, 0])
 @pytest.mark.parametrize("architecture", ["llama", "qwen4exp", "gpt-oss"])
-def test_when_the_cache_fills_requests_are_set_aside_and_none_is_cut(smol_f16, tmp_path, architecture, parking):
+def test_when_the_cache_fills_requests_are_set_aside_and_none_is_cut(smol_f16, tmp_path, architecture, ram_mib):
     path = smol_f16 if architecture == "llama" else write_tiny(tmp_path, architecture)[0]
     prompts = [f"Story {number} is about a {animal}." for number, animal in enumerate(["fox", "crab", "moth", "yak"])]
-    with Rig(path, max_context=256, spec=0, prefix_cache_mib=parking) as rig:
+    with Rig(path, max_context=256, spec=0, prefix_cache_mib=ram_mib) as rig:
         alone = [rig.finish(rig.ask(prompt, max_tokens=90)) for prompt in prompts]
         together, set_aside = [rig.ask(prompt, max_tokens=90) for prompt in prompts], False
         while rig.scheduler.running or rig.scheduler.waiting:
@@ -176,14 +176,14 @@ def test_a_cancelled_request_costs_no_further_step_and_its_prefill_is_kept(smol)
         assert rig.finish(rig.ask("cat dog " * 200, max_tokens=1)).finish.cached_tokens == 128
 
 
-def test_parked_conversations_come_back_and_stay_within_their_ram(smol_f16):
-    prompts = [f"Ledger {number}. " + "Red boxes fill the shelf. " * 15 for number in "abcdefgh"]
+def test_offloaded_conversations_come_back_and_stay_within_their_ram(smol_f16):
+    prompts = [f"Metrics {number}. " + "Red boxes fill the shelf. " * 15 for number in "abcdefgh"]
     with Rig(smol_f16, parallel=2, prefix_cache_mib=9, spec=0) as rig:
         first = [rig.finish(rig.ask(prompt, max_tokens=4)) for prompt in prompts]
         assert 6 * 2**20 < rig.store.offloader.ram_used <= 9 * 2**20
-        parked, dropped = (rig.finish(rig.ask(prompts[number], max_tokens=4)) for number in (4, 0))
-    assert parked.finish.cached_tokens == parked.finish.prompt_tokens - 1 and dropped.finish.cached_tokens < 8
-    assert_same_until_a_near_tie(first[4], parked)
+        offloaded, dropped = (rig.finish(rig.ask(prompts[number], max_tokens=4)) for number in (4, 0))
+    assert offloaded.finish.cached_tokens == offloaded.finish.prompt_tokens - 1 and dropped.finish.cached_tokens < 8
+    assert_same_until_a_near_tie(first[4], offloaded)
 
 
 def test_a_prompt_that_several_requests_share_is_read_once(smol):

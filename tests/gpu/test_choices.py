@@ -8,7 +8,7 @@ import pytest
 
 from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
 from strata_cli.llama.gpu.calibration import choose
-from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, blame
+from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, record_crash
 from tests.support.engines import spec_of
 
 
@@ -55,11 +55,11 @@ def test_a_newer_stratas_records_are_left_alone(records, home):
 def test_only_a_death_during_the_self_check_is_blamed_on_it(records, monkeypatch):
     monkeypatch.setattr("os.getpid", lambda: 1234)
     records.note_check("")
-    assert not blame(1234, "SIGSEGV")
+    assert not record_crash(1234, "SIGSEGV")
     records.note_check(None)
-    assert not blame(99, "SIGSEGV") and records.check_problem() is None
-    assert blame(1234, "SIGSEGV") and records.check_problem() == "it crashed (SIGSEGV)"
-    assert not blame(1234, "SIGSEGV")
+    assert not record_crash(99, "SIGSEGV") and records.check_problem() is None
+    assert record_crash(1234, "SIGSEGV") and records.check_problem() == "it crashed (SIGSEGV)"
+    assert not record_crash(1234, "SIGSEGV")
 
 
 def simulate(policy, rebuild):

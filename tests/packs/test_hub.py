@@ -19,7 +19,7 @@ from strata_cli.packs.catalogue import SHORT_NAMES
 from strata_cli.packs.convert.converter import _add_sampling
 from strata_cli.packs.generation_config import parse_sampling
 from strata_cli.packs.packer import Packer
-from strata_cli.planning.advice import Offer, Survey, best_offer
+from strata_cli.planning.advice import Suggestion, Survey, best_suggestion
 from tests.support.mock_hub import COMMIT, MockHub
 from tests.support.program import succeeds
 from tests.support.rpc_device import free_port
@@ -162,8 +162,8 @@ def test_a_bad_generation_config_is_reported_and_left_out(text):
 class Judge(Survey):
     """Sizes run well up to `machine` bytes."""
 
-    def offer(self, source):
-        return Offer(f"a/b:{source.quant}", "", "", runs=True, runs_well=source.size <= self.machine)
+    def suggestion(self, source):
+        return Suggestion(f"a/b:{source.quant}", "", "", runs=True, runs_well=source.size <= self.machine)
 
 
 @pytest.mark.parametrize(("room", "expected"), [(-1, "Q2_0"), (0, "Q2_0"), (1, "Q4_0"), (2, "Q6_K"), (9, "Q8_0")])
@@ -176,7 +176,7 @@ def test_a_short_name_is_the_largest_quantization_that_runs_well(mock, tiny, roo
     assert find("GPT-OSS").quant == expected and find("gpt-oss:bf16").quant == "BF16"
     with pytest.raises(packer.ChoiceNeededError) as choice:
         find(REPOSITORY)
-    assert best_offer(judge.offers(choice.value.sources)).reference == f"a/b:{expected}"
+    assert best_suggestion(judge.suggestions(choice.value.sources)).reference == f"a/b:{expected}"
     find("gpt-oss:Q4_0").download(Reporter())
     assert Packer(None, Reporter(), replace(judge, machine=0).best_size).find("gpt-oss").quant == "Q4_0", "resumed"
 

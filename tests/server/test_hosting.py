@@ -11,16 +11,16 @@ import pytest
 
 from strata_cli.base import progress
 from strata_cli.base.errors import EngineError, StrataError
-from strata_cli.base.progress import Task
+from strata_cli.base.progress import TaskProgress
 from strata_cli.server import activity
-from strata_cli.server.host import Tenure
+from strata_cli.server.host import SwapPolicy
 from tests.support.program import eventually
 from tests.support.scripted import ScriptedLoader, ScriptedModel, hosting
 
 pytestmark = pytest.mark.slow
 
 HELLO = [{"role": "user", "content": "Hello"}]
-NO_TENURE, ENDLESS_TENURE = Tenure(0, 0, (0, 0)), Tenure(3600, 0, (3600, 3600))
+NO_TENURE, ENDLESS_TENURE = SwapPolicy(0, 0, (0, 0)), SwapPolicy(3600, 0, (3600, 3600))
 
 
 @pytest.fixture
@@ -90,7 +90,11 @@ def test_a_newly_loaded_model_keeps_its_turn_between_one_clients_requests(loader
 
 
 def test_a_slow_load_earns_a_longer_turn():
-    assert [(Tenure().seconds(load), Tenure().pause(load)) for load in (0.1, 5, 60)] == [(10, 1), (20, 5), (240, 10)]
+    assert [(SwapPolicy().seconds(load), SwapPolicy().pause(load)) for load in (0.1, 5, 60)] == [
+        (10, 1),
+        (20, 5),
+        (240, 10),
+    ]
 
 
 def test_under_random_requests_and_unloading_every_reply_is_from_the_pack_that_was_named(loader, pool):
@@ -164,7 +168,7 @@ def test_a_prompt_that_is_being_read_shows_in_the_status_and_the_log(loader, poo
 def test_the_rate_leaves_out_cached_tokens_and_the_time_left_counts_down(monkeypatch):
     now = 0
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now}))
-    task = Task.reading(20_000, 4000)
+    task = TaskProgress.reading(20_000, 4000)
     assert task.describe() == "Reading the prompt: 4,000/20,000 tokens"
     now = 10
     task.update(6000)

@@ -14,10 +14,10 @@ from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.prompt.prompter import Prompter
 from strata_cli.chat.prompt.template import Template
-from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.output.processor import OutputProcessor
 from strata_cli.engine.types.events import Finish, FinishReason, Progress, Started
 from strata_cli.engine.types.messages import Tokenized
-from strata_cli.server.host import Host, Tenure
+from strata_cli.server.host import Host, SwapPolicy
 from strata_cli.server.run import answering, claim_port
 from tests.support.program import eventually
 from tests.support.tiny import CHATML
@@ -68,7 +68,7 @@ class ScriptedEngine:
 
     def _write(self, number, text, sink, index):
         request, cause, written = self.requests[number], FinishReason.END_OF_TURN, 0
-        reply, size = Reply(request.stops, request.parser()), len(request.prompt)
+        reply, size = OutputProcessor(request.stops, request.parser()), len(request.prompt)
         sink(index, [Started(size, 0), Progress(size // 2, size)])
         for character in text:
             while written == self.pause_after and number not in self.cancelled and not self.gate.wait(0.01):
@@ -133,10 +133,10 @@ class ScriptedLoader:
 
 
 @contextmanager
-def hosting(loader, tenure=None, **options):
+def hosting(loader, swap_policy=None, **options):
     """Yields the host, which may still be loading, and a client."""
     settings = ServerOptions(**{"port": 0, **options})
-    host = Host(loader, Reporter(), settings.idle_unload, tenure or Tenure())
+    host = Host(loader, Reporter(), settings.idle_unload, swap_policy or SwapPolicy())
     thread = threading.Thread(target=host.run)
     with claim_port(settings) as listener, answering(host, listener, settings) as url:
         thread.start()

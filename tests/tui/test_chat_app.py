@@ -17,7 +17,7 @@ from strata_cli.base.sampling import Sampling
 from strata_cli.clients.registry import RunningServer
 from strata_cli.clients.remote import RemoteResponder
 from strata_cli.engine.types.events import FinishReason
-from strata_cli.planning.advice import Offer
+from strata_cli.planning.advice import Suggestion
 from strata_cli.sessions.database import ChatStore
 from strata_cli.sessions.responder import LocalResponder
 from strata_cli.sessions.saved_chat import Chat, Entry
@@ -325,8 +325,8 @@ async def test_with_200_messages_typing_and_scrolling_work_during_a_reply(chatti
 async def test_with_no_model_a_picker_leads_through_packing(monkeypatch, tiny):
     monkeypatch.setattr(
         dialogs,
-        "catalogue_offers",
-        lambda *_: [Offer("a/b", "?", "Can't get a/b"), Offer(str(tiny), "1 MB", "RAM 1 MB", True, True)],
+        "catalogue_suggestions",
+        lambda *_: [Suggestion("a/b", "?", "Can't get a/b"), Suggestion(str(tiny), "1 MB", "RAM 1 MB", True, True)],
     )
     async with ChatApp(Launch(None, EngineOptions(), {"max_tokens": 5, "temperature": 0})).run_test(
         size=(160, 40)

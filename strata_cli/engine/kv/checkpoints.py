@@ -11,13 +11,13 @@ SEEN_TO_DIVERGE = 3.0  # as a landmark's weight
 LEAST_SPACING = 512  # tokens between checkpoints that no landmark asks for
 
 
-def choose_stops(landmarks: Sequence[Landmark], start: int, spacing: int) -> list[int]:
+def choose_positions(landmarks: Sequence[Landmark], start: int, spacing: int) -> list[int]:
     """Where the steps that read a prompt from `start` must end. Each costs a smaller batch."""
-    stops = [start]
+    positions = [start]
     for landmark in sorted(landmarks):
-        if landmark.position - stops[-1] >= (NOT_WORTH_KEEPING if landmark.weight else spacing):
-            stops.append(landmark.position)
-    return stops[1:]
+        if landmark.position - positions[-1] >= (NOT_WORTH_KEEPING if landmark.weight else spacing):
+            positions.append(landmark.position)
+    return positions[1:]
 
 
 def is_due(prefix: Prefix, start: int) -> bool:

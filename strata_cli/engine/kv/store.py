@@ -22,7 +22,7 @@ _MOST_SEEN_BRANCHES = 4
 
 
 @dataclass(frozen=True)
-class Offer:
+class PrefixMatch:
     """The best start for a prompt. It holds until the store next changes."""
 
     length: int = 0
@@ -56,23 +56,26 @@ class PrefixStore:
     def cells_busy(self) -> int:
         return self.slots.cells.count(prefix.slot for prefix in self.slots.busy)
 
-    def offer(self, tokens: Tokens) -> Offer:
-        offers = [Offer(), *(self._offer_of_slot(prefix, shared) for shared, prefix in self.slots.matches(tokens))]
-        offers.append(_offer_of_stored(tokens, PrefixSource.RAM, *self._ram.index.best(tokens)))
+    def best_match(self, tokens: Tokens) -> PrefixMatch:
+        matches = [
+            PrefixMatch(),
+            *(self._match_in_slot(prefix, shared) for shared, prefix in self.slots.matches(tokens)),
+        ]
+        matches.append(_match_in_stored(tokens, PrefixSource.RAM, *self._ram.index.best(tokens)))
         if self._disk:
-            offers.append(_offer_of_stored(tokens, PrefixSource.DISK, *self._disk.best(tokens)))
-        fitting = (offer for offer in offers if offer.copied_cells <= self.capacity)  # the context may have shrunk
-        return max(fitting, key=lambda offer: (offer.gain, offer.continues, offer.shared_cells))
+            matches.append(_match_in_stored(tokens, PrefixSource.DISK, *self._disk.best(tokens)))
+        fitting = (match for match in matches if match.copied_cells <= self.capacity)  # the context may have shrunk
+        return max(fitting, key=lambda match: (match.gain, match.continues, match.shared_cells))
 
-    def _offer_of_slot(self, prefix: Prefix, shared: int) -> Offer:
+    def _match_in_slot(self, prefix: Prefix, shared: int) -> PrefixMatch:
         length = self.slots.resumable(prefix, shared)
         if not length:
-            return Offer()
+            return PrefixMatch()
         continues = prefix in self.slots.idle and prefix.is_continued_by(shared)
         if not (continues or self._memory.shares_cells):
-            return Offer(length, PrefixSource.SLOT, prefix, copied_cells=len(prefix.tokens))
+            return PrefixMatch(length, PrefixSource.SLOT, prefix, copied_cells=len(prefix.tokens))
         held = self.slots.cells.shared(prefix.slot, (busy.slot for busy in self.slots.busy))
-        return Offer(length, PrefixSource.SLOT, prefix, continues=continues, shared_cells=min(length, held))
+        return PrefixMatch(length, PrefixSource.SLOT, prefix, continues=continues, shared_cells=min(length, held))
 
     def nearest(self, tokens: Tokens) -> tuple[int, int]:
         """Of the known prompt that is most like this one: the tokens that they share, and its own length."""
@@ -81,45 +84,45 @@ class PrefixStore:
         found += [(shared, len(entry.prefix.tokens)) for shared, entry in stored if entry]
         return max(found, default=(0, 0))
 
-    def acquire(self, offer: Offer) -> Prefix | None:
+    def acquire(self, match: PrefixMatch) -> Prefix | None:
         """A slot must not be busy. None if what was offered turns out to be unreadable, and so is gone."""
-        prefix = self._take(offer)
+        prefix = self._take(match)
         if prefix:
             self._requests += 1
-            prefix.turns, prefix.used_at = (prefix.turns + 1) * offer.continues, self._requests
+            prefix.turns, prefix.used_at = (prefix.turns + 1) * match.continues, self._requests
             self.slots.busy.append(prefix)
         self.offloader.trim()
         return prefix
 
-    def _take(self, offer: Offer) -> Prefix | None:
-        if offer.stored:
-            return self._bring_back(offer.stored, offer)
-        if offer.prefix:
-            return self._branch(offer.prefix, offer)
+    def _take(self, match: PrefixMatch) -> Prefix | None:
+        if match.stored:
+            return self._bring_back(match.stored, match)
+        if match.prefix:
+            return self._branch(match.prefix, match)
         self._free_a_slot()
         return self.slots.open()
 
-    def _branch(self, source: Prefix, offer: Offer) -> Prefix:
-        left_behind = len(source.tokens) - offer.length
-        if offer.continues or (not self.slots.free and self._least_worth(source, left_behind) is source):
-            if not offer.continues:
+    def _branch(self, source: Prefix, match: PrefixMatch) -> Prefix:
+        left_behind = len(source.tokens) - match.length
+        if match.continues or (not self.slots.free and self._least_worth(source, left_behind) is source):
+            if not match.continues:
                 self.offloader.offload(source, min(left_behind, self.slots.own_cells(source)))
             self.slots.idle.remove(source)
-            self.slots.rewind(source, offer.length)
+            self.slots.rewind(source, match.length)
             return source
         if not self._memory.shares_cells:
-            return self._restore(Snapshot(source.copy(), self._memory.save(source.slot)), offer.length)
+            return self._restore(Snapshot(source.copy(), self._memory.save(source.slot)), match.length)
         if not self.slots.free:
             self._evict(self._least_worth(source, left_behind))
-        return self.slots.fork(source, offer.length)
+        return self.slots.fork(source, match.length)
 
-    def _bring_back(self, stored: Snapshot | Saved, offer: Offer) -> Prefix | None:
+    def _bring_back(self, stored: Snapshot | Saved, match: PrefixMatch) -> Prefix | None:
         if isinstance(stored, Snapshot):
-            if offer.continues:
+            if match.continues:
                 self._ram.remove(stored)
-            return self._restore(stored, offer.length)
-        snapshot = self._disk.load(stored, offer.length, self.offloader.budget) if self._disk else None
-        prefix = self._restore(snapshot, offer.length) if snapshot else None
+            return self._restore(stored, match.length)
+        snapshot = self._disk.load(stored, match.length, self.offloader.budget) if self._disk else None
+        prefix = self._restore(snapshot, match.length) if snapshot else None
         if self._disk and prefix and not prefix.tokens:
             self._disk.drop(stored.path, "llama.cpp refused it")
         return prefix
@@ -170,10 +173,10 @@ class PrefixStore:
         prefix.branches |= {mark.position: mark.weight for mark in sorted(landmarks) if mark.weight}
         prefix.settled = max(mark.position for mark in landmarks)
 
-    def checkpoint(self, prefix: Prefix, start: int, *, at_stop: bool) -> None:
-        """Call it after a step that began at `start`. It takes one at a stop, and now and then in between."""
+    def checkpoint(self, prefix: Prefix, start: int, *, planned: bool) -> None:
+        """Call it after a step that began at `start`. It takes one if `planned`, and now and then besides."""
         length = len(prefix.tokens)
-        if not self.takes_checkpoints or not (at_stop or is_due(prefix, start)):
+        if not self.takes_checkpoints or not (planned or is_due(prefix, start)):
             return
         if length and self._memory.state_size(prefix.slot, partial=True) <= self.offloader.budget:
             prefix.checkpoints[length] = self._memory.save(prefix.slot, partial=True)
@@ -189,8 +192,8 @@ class PrefixStore:
             self.slots.vacate(prefix)
 
 
-def _offer_of_stored(tokens: Tokens, source: PrefixSource, length: int, stored: Snapshot | Saved | None) -> Offer:
+def _match_in_stored(tokens: Tokens, source: PrefixSource, length: int, stored: Snapshot | Saved | None) -> PrefixMatch:
     if not stored or length < NOT_WORTH_KEEPING:
-        return Offer()
+        return PrefixMatch()
     continues = stored.prefix.is_continued_by(common_prefix(stored.prefix.tokens, tokens))
-    return Offer(length, source, stored=stored, continues=continues, copied_cells=len(stored.prefix.tokens))
+    return PrefixMatch(length, source, stored=stored, continues=continues, copied_cells=len(stored.prefix.tokens))

@@ -84,7 +84,7 @@ class Status:
     running: int
     waiting: int
     cells_used: int
-    parked_bytes: int  # RAM of offloaded conversations and checkpoints
+    prefix_ram_bytes: int  # RAM of offloaded conversations and checkpoints
     saved_bytes: int  # of conversations on disk
     resident_bytes: int
     peak_bytes: int

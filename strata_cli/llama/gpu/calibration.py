@@ -13,28 +13,32 @@ _BURST = 6  # steps with one setting
 
 
 @dataclass(frozen=True)
-class Effort:
+class CalibrationBudget:
     llama_fractions: tuple[float, ...]  # each takes a context of its own
     strata_fractions: tuple[float, ...]
     rounds: int
     seconds: float  # after which a context's remaining rounds are left out
 
 
-QUICK = Effort((0.1, 0.6), (0, 0.25, 0.5), 3, 5)
-THOROUGH = Effort((0.05, 0.25, 0.5, 0.75, 1), (0, 0.15, 0.3, 0.5, 0.75), 6, 30)
+QUICK = CalibrationBudget((0.1, 0.6), (0, 0.25, 0.5), 3, 5)
+THOROUGH = CalibrationBudget((0.05, 0.25, 0.5, 0.75, 1), (0, 0.15, 0.3, 0.5, 0.75), 6, 30)
 
 
 def time_fractions(
-    probe: Probe, engine: str, fractions: Sequence[float], effort: Effort, use: Callable[[float], None] = lambda _: None
+    probe: Probe,
+    engine: str,
+    fractions: Sequence[float],
+    budget: CalibrationBudget,
+    use: Callable[[float], None] = lambda _: None,
 ) -> list[Trial]:
     """The fractions take turns on one text as it is written. `use` sets one."""
-    deadline = time.monotonic() + effort.seconds
+    deadline = time.monotonic() + budget.seconds
     probe.read(16)
     for _ in range(4 * _BURST):  # the cache learns the text
-        if time.monotonic() < deadline - effort.seconds / 2:
+        if time.monotonic() < deadline - budget.seconds / 2:
             probe.time_step()
     seconds: dict[float, list[float]] = {fraction: [] for fraction in fractions}
-    for _ in range(effort.rounds):
+    for _ in range(budget.rounds):
         for fraction, times in seconds.items():
             use(fraction)
             times += [probe.time_step() for _ in range(_BURST)]

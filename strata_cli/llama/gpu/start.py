@@ -9,7 +9,7 @@ from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
 from strata_cli.llama.context import Context, Floats
 from strata_cli.llama.gpu import self_check
-from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, Effort, choose, time_fractions
+from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, time_fractions
 from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.library import allocations
 from strata_cli.llama.loader import Loader
@@ -95,21 +95,21 @@ class GpuStart:
         found = self.calibration.pcie_frac_for("strata" if plan.in_stream else "llama")
         return plan.pcie_frac if found is None else found
 
-    def _effort(self) -> Effort | None:
+    def _budget(self) -> CalibrationBudget | None:
         options = self._spec.options
         is_open = options.expert_engine == "auto" and options.pcie_frac is None and options.backend == "strata"
         return None if self.calibration else THOROUGH if self._afresh else QUICK if is_open else None
 
-    def _time_llama(self, loaded: Loaded, effort: Effort) -> list[Trial]:
+    def _time_llama(self, loaded: Loaded, budget: CalibrationBudget) -> list[Trial]:
         plan, trials = loaded.loader.plan, list[Trial]()
         size = plan.size(Part.EXPERT_CACHE)
         if plan.in_stream and self._spec.options.expert_cache == "auto":  # it lends nothing, and uploads beside it
             size -= sum(plan.lent.values()) + self._spec.shape.largest_expert_layer
-        for fraction in effort.llama_fractions if size > 0 else ():
+        for fraction in budget.llama_fractions if size > 0 else ():
             try:
                 with _for_a_while() as undo:
                     trials += time_fractions(
-                        loaded.probe(loaded.open(undo, size, fraction)), "llama", [fraction], effort
+                        loaded.probe(loaded.open(undo, size, fraction)), "llama", [fraction], budget
                     )
             except EngineError:
                 if not plan.in_stream:
@@ -146,16 +146,16 @@ class GpuStart:
         return context
 
     def _open_strata(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
-        effort = self._effort()
-        trials = self._time_llama(loaded, effort) if effort else []
+        budget = self._budget()
+        trials = self._time_llama(loaded, budget) if budget else []
         context = (self._open_checked if self._problem is None else self._open_engine)(loaded, engine, undo)
         with loaded.probe(context) as probe:
-            if effort:
-                fractions = effort.strata_fractions if loaded.loader.plan.pinned else (0,)
-                trials += time_fractions(probe, "strata", fractions, effort, engine.set_pcie_frac)
+            if budget:
+                fractions = budget.strata_fractions if loaded.loader.plan.pinned else (0,)
+                trials += time_fractions(probe, "strata", fractions, budget, engine.set_pcie_frac)
             else:
                 probe.read(1)  # fills the cache
-        if effort and self._calibrate(trials).engine == "llama" and not self._afresh:
+        if budget and self._calibrate(trials).engine == "llama" and not self._afresh:
             self.in_stream = False
             raise OtherEngineError
         engine.set_pcie_frac(self._pcie_frac(loaded.loader.plan))
@@ -169,8 +169,8 @@ class GpuStart:
             self._notice(f"Strata's GPU expert engine {self._obstacle} Using llama.cpp's cache.")
         elif self._spec.options.expert_engine == "strata":
             self._notice("Strata's GPU expert engine has too little VRAM here. Using llama.cpp's cache.")
-        if effort := self._effort():
-            self._calibrate(self._time_llama(loaded, effort))
+        if budget := self._budget():
+            self._calibrate(self._time_llama(loaded, budget))
         return loaded.open(undo, plan.size(Part.EXPERT_CACHE), self._pcie_frac(plan))
 
     def open(self, loaded: Loaded, undo: ExitStack) -> tuple[Context, Plan]:

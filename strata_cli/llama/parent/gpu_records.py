@@ -99,7 +99,7 @@ class GpuRecords:
         _write(_CHECKS, self._key, {"problem": problem, "pid": os.getpid()})
 
 
-def blame(pid: int, cause: str) -> bool:
+def record_crash(pid: int, cause: str) -> bool:
     """For a process that died while loading. Whether it died of the self-check, which then counts as failed."""
     for key, check in (_read(_CHECKS) or {}).items():
         if isinstance(check, dict) and check.get("pid") == pid and check.get("problem") != "":

@@ -38,7 +38,7 @@ def _describe_reuse(reuse: Reuse) -> str:
     return "".join(f" {name}={value}" for name, value in fields.items() if value is not None)
 
 
-class Ledger:
+class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._replies = Counter(
@@ -55,7 +55,7 @@ class Ledger:
                 ("running", "requests_running", "Sequences being generated"),
                 ("waiting", "requests_waiting", "Sequences in the queue"),
                 ("cells_used", "kv_cache_tokens", "Tokens in the KV cache"),
-                ("parked_bytes", "prefix_cache_bytes", "RAM of offloaded conversations and checkpoints"),
+                ("prefix_ram_bytes", "prefix_cache_bytes", "RAM of offloaded conversations and checkpoints"),
                 ("saved_bytes", "prefix_cache_disk_bytes", "Disk of saved conversations"),
                 ("resident_bytes", "engine_resident_bytes", "Resident memory of the model's process"),
             )
@@ -124,7 +124,7 @@ class Ledger:
         self._refusals.labels(status).inc()
         log.info("%a refused status=%d code=%s", path[:80], status, code)
 
-    def metrics(self, status: Status | None, restarts: int) -> bytes:
+    def render(self, status: Status | None, restarts: int) -> bytes:
         for field, gauge in self._gauges.items():
             gauge.set(getattr(status, field, 0))
         self._restarts.set(restarts)

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from strata_cli.engine.output.reply import Reply
+from strata_cli.engine.output.processor import OutputProcessor
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.context import Floats
 from strata_cli.llama.grammar import Constraint
@@ -10,8 +10,8 @@ from strata_cli.llama.model import Model
 from strata_cli.llama.sampler import Sampler
 
 
-class Steering:
-    def __init__(self, request: Request, reply: Reply, model: Model) -> None:
+class GrammarConstraint:
+    def __init__(self, request: Request, reply: OutputProcessor, model: Model) -> None:
         self._reply, self._parser, self._model, self._call_grammar = reply, reply.parser, model, request.call_grammar
         self._whole = model.grammars.compile(request.grammar, self._parser.markup) if request.grammar else None
         self._call: Constraint | None = None

@@ -8,7 +8,7 @@ from strata_cli.engine.output.stops import StopMatcher
 from strata_cli.engine.types.events import CallEnd, Content, FinishReason, Text
 
 
-class Reply:
+class OutputProcessor:
     def __init__(self, stops: Iterable[str], parser: Parser) -> None:
         self.parser = parser
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
