@@ -8,6 +8,7 @@ from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
 from strata_cli.base.pictures import Picture
 from strata_cli.base.sampling import Sampling
+from strata_cli.engine.types.request import CacheScope
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -71,6 +72,7 @@ class Turn:
     logprobs: int | None = None
     ignore_eos: bool = False
     streamed: bool = True
+    cache_scope: CacheScope = CacheScope()
 
     def __post_init__(self) -> None:
         if not self.messages:

@@ -59,7 +59,7 @@ def _with_free_port(options: ServerOptions) -> ServerOptions:
 def _with_most_context(spec: ModelSpec, load: Callable[[int | None], RunningServer]) -> tuple[RunningServer, str]:
     if spec.options.max_context:
         return load(spec.options.max_context), "Raise --max-context, or leave it out."
-    longest = int(spec.shape.trained_context * (spec.options.rope_scale or 1))
+    longest = spec.longest_context
     try:
         return load(min(WANTED_CONTEXT, longest)), "The model can take no more. Choose one with a longer context."
     except StrataError as error:

@@ -118,7 +118,7 @@ def _is_modest(plan: Plan) -> bool:
 
 
 def _contexts(shape: ModelShape, options: EngineOptions) -> list[int]:
-    longest = int(shape.trained_context * (options.rope_scale or 1))
+    longest = shape.longest_context(options.rope_scale)
     if options.max_context and options.max_context > longest:
         raise StrataError(
             f"--max-context {options.max_context:,} is past the {longest:,} tokens that this model can take.\n"

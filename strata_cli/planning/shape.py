@@ -43,6 +43,9 @@ class ModelShape:
     experts: int
     experts_used: int
 
+    def longest_context(self, rope_scale: float | None) -> int:
+        return int(self.trained_context * (rope_scale or 1))
+
     @property
     def expert_bytes(self) -> int:
         return sum(layer.expert_bytes for layer in self.layers)

@@ -11,6 +11,7 @@ from strata_cli.base.settings import for_pack
 from strata_cli.packs.header import Header, read_header
 from strata_cli.packs.manifest import PROFILE_NAME, Pack
 from strata_cli.packs.shards import ShardSet
+from strata_cli.planning.file_stamps import FileStamp, stamp_of
 from strata_cli.planning.plan import Plan
 from strata_cli.planning.shape import ModelShape, holds_head, model_shape
 
@@ -26,6 +27,15 @@ class ModelSpec:
     folder: Path  # the pack's
     sampling: Sampling  # for requests that give none
     head_problem: str = ""  # why a draft head that there is, or should be, is not used
+    stamps: tuple[FileStamp, ...] = ()  # of the shards, the projector and the head
+
+    def changed_file(self) -> Path | None:
+        """One of the model's files that has been written or replaced since this was made."""
+        return next((stamp.path for stamp in self.stamps if stamp.has_changed()), None)
+
+    @property
+    def longest_context(self) -> int:
+        return self.shape.longest_context(self.options.rope_scale)
 
     @property
     def profile(self) -> Path:
@@ -79,7 +89,8 @@ def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
     if options.spec != 0 and not shape.draft_layers and shards.header.number("{}.nextn_predict_layers"):
         problem = problem or "the model's file declares an MTP head and doesn't hold it. --mtp takes a separate one"
     sampling = default_sampling(options, shards.header.metadata, pack.sampling)
-    spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem)
+    stamps = tuple(stamp_of(path) for path in (*shards.paths, projector, draft) if path)
+    spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem, stamps)
     return spec.without_head("") if options.spec == 0 else spec
 
 

@@ -22,10 +22,6 @@ Start = Callable[[ModelSpec, Reporter], ChatModel]
 _OF_ONE_MODEL = ("chat_template", "mmproj", "mtp", "expert_profile", "rope_scale")
 
 
-def _longest_context(spec: ModelSpec) -> int:
-    return int(spec.shape.trained_context * (spec.options.rope_scale or 1))
-
-
 def _former_names(spec: ModelSpec, store: Store) -> frozenset[str]:
     """A file that was moved and served again gets a new pack, while clients go on asking for the old one."""
 
@@ -54,12 +50,12 @@ class PackSource:
         table = pack_table(name)
         own: dict[str, Any] = {option: table.get(option) for option in _OF_ONE_MODEL}
         spec = model_spec(self._store.require(name), replace(self._options, **own))
-        context = spec.options.max_context and min(spec.options.max_context, _longest_context(spec))
+        context = spec.options.max_context and min(spec.options.max_context, spec.longest_context)
         return replace(spec, options=replace(spec.options, max_context=context))
 
     def opener(self, name: str, context: int) -> Callable[[Reporter], ChatModel]:
         spec = self._spec(name)
-        if context > (longest := _longest_context(spec)):
+        if context > (longest := spec.longest_context):
             raise StrataError(f"It was trained for a context of {longest:,} tokens, and {context:,} are needed.")
         if context > (spec.options.max_context or 0):
             spec = replace(spec, options=replace(spec.options, max_context=context))

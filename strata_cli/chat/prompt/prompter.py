@@ -143,4 +143,5 @@ class Prompter:
             call_grammar=call_grammar(self.format.calls, tools, enforced) if guided else None,
             pictures=turn.pictures,
             streamed=turn.streamed,
+            cache_scope=turn.cache_scope,
         )

@@ -32,6 +32,16 @@ class Landmark:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheScope:
+    """Who may reuse what a request leaves in the prefix cache, and where that may be kept."""
+
+    account: str = ""  # empty for the user who runs Strata, and for anyone who has the server's key
+    salt: str = ""  # the client's cache_salt
+    chat: str = ""  # the id of a saved chat, whose deletion deletes this too
+    on_disk: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
     max_tokens: int | None = None
@@ -46,6 +56,7 @@ class Request:
     call_grammar: str | None = None  # applies to each call that the parser sees open where `grammar` doesn't apply
     pictures: Sequence[Picture] = ()
     landmarks: Sequence[Landmark] = ()
+    cache_scope: CacheScope = CacheScope()
     streamed: bool = True  # if not, events are sent all at once, which spares the client's process waking per token
 
     def __post_init__(self) -> None:

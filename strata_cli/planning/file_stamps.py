@@ -1,0 +1,25 @@
+"""Tells whether a file is still the one that was opened, without reading it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class FileStamp:
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int  # moves even when a copy puts the time of modification back
+
+    def has_changed(self) -> bool:
+        """A file that has only gone has not: what was mapped from it stays as it was."""
+        try:
+            return stamp_of(self.path) != self
+        except OSError:
+            return False
+
+
+def stamp_of(path: Path) -> FileStamp:
+    status = path.stat()
+    return FileStamp(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
