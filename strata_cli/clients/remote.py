@@ -1,32 +1,28 @@
 """Talks to a running Strata server, so that a chat needn't load a second copy of its model."""
 
-import base64
 import http.client
 import json
-import re
 import select
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Self
 from urllib.parse import urlsplit
 
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.json_values import Json
 from strata_cli.base.options import EngineOptions
-from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter, Update
 from strata_cli.base.sampling import Sampling, chosen_sampling, with_defaults
 from strata_cli.chat.conversation import Turn
 from strata_cli.clients.registry import RunningServer, running_servers
-from strata_cli.engine.types.events import Event, Finish, FinishReason, Progress, Reasoning, Started, Text
+from strata_cli.clients.wire import LOAD_ROUTE, STATUS_ROUTE, TURN_ROUTE, dump_turn, load_event
+from strata_cli.engine.types.events import Event, Finish, FinishReason
 from strata_cli.planning.spec import ModelSpec
 from strata_cli.sessions.responder import Replying
 
-# Private: they serve Strata's own commands, and change with them.
-STATUS_ROUTE, LOAD_ROUTE = "/_strata/status", "/_strata/load"
 _LOOK_SECONDS = 0.25
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
@@ -99,23 +95,24 @@ class LoadingWatch(ExitStack):
 
 
 def _post(
-    server: RunningServer, link: http.client.HTTPConnection, route: str, body: Json, reporter: Reporter
+    server: RunningServer, link: http.client.HTTPConnection, route: str, body: bytes, reporter: Reporter
 ) -> tuple[socket.socket, http.client.HTTPResponse]:
     """Raises what the server refuses the request for. It answers only once it has the model loaded."""
     with ExitStack() as on_failure:
         on_failure.callback(link.close)
         try:
-            link.request("POST", route, json.dumps(body), server.headers)
+            link.request("POST", route, body, server.headers)
             with LoadingWatch(reporter) as watch:
                 while not select.select([link.sock], [], [], _LOOK_SECONDS)[0]:
                     watch.look(server)
             connection, response = link.sock, link.getresponse()
-            refusal = json.load(response)["error"]["message"] if response.status != 200 else None
+            refusal = json.load(response)["error"] if response.status != 200 else None
         except (*_NETWORK_ERRORS, ValueError):
             raise StrataError(f"{_gone(server)}\nStart it again, or open the model afresh.") from None
+        if refusal and refusal["code"] == "context_length_exceeded":
+            raise ContextOverflowError(refusal["n_prompt_tokens"], refusal["n_ctx"])
         if refusal:
-            sizes = re.search(r"maximum context length is (\d+) tokens.* has (\d+) tokens", refusal)
-            raise ContextOverflowError(int(sizes[2]), int(sizes[1])) if sizes else RequestError(refusal)
+            raise RequestError(refusal["message"])
         on_failure.pop_all()
     return connection, response
 
@@ -125,71 +122,22 @@ def load_model(
 ) -> RunningServer:
     """Returns once the server has that pack loaded, with at least that context."""
     with closing(_connect(server, None)) as link:
-        _, response = _post(server, link, LOAD_ROUTE, {"model": name, "context": context}, reporter or Reporter())
+        body = json.dumps({"model": name, "context": context}).encode()
+        _, response = _post(server, link, LOAD_ROUTE, body, reporter or Reporter())
         return replace(server, **json.load(response), starting=False)
-
-
-def _part(part: str | Picture) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": {"url": "data:image/*;base64," + base64.b64encode(part.data).decode()}}
-
-
-def _body(model: str, turn: Turn) -> Json:
-    return {
-        "model": model,
-        "messages": [
-            {"role": m.role, "content": list(map(_part, m.parts)), "reasoning_content": m.reasoning}
-            for m in turn.messages
-        ],
-        "continue_final_message": turn.continues,
-        "reasoning_effort": turn.effort,
-        "max_tokens": turn.max_tokens,
-        "stop": list(turn.stops),
-        "stream": True,
-        "return_progress": True,
-        **asdict(turn.sampling),
-    }
-
-
-def _finish(timings: Json) -> Finish:
-    return Finish(
-        FinishReason(timings["finish_cause"]),
-        prompt_tokens=timings["prompt_n"] + timings["cache_n"],
-        cached_tokens=timings["cache_n"],
-        output_tokens=timings["predicted_n"],
-        prompt_seconds=timings["prompt_ms"] / 1000,
-        output_seconds=timings["predicted_ms"] / 1000,
-        expert_hit_rate=timings["expert_hit_rate"],
-    )
 
 
 class _RemoteReply:
     def __init__(self, server: RunningServer, turn: Turn, reporter: Reporter) -> None:
-        self._server, self._cancelled, self._started = server, False, False
-        self._link, body = _connect(server, None), _body(server.model, turn)
-        self._socket, self._response = _post(server, self._link, "/v1/chat/completions", body, reporter)
-
-    def _events(self, chunk: Json) -> Iterator[Event]:
-        if "error" in chunk:
-            yield Finish(FinishReason.FAILED, chunk["error"]["message"])
-            return
-        if progress := chunk.get("prompt_progress"):
-            done, total = progress["processed"], progress["total"]
-            yield Progress(done, total) if self._started else Started(total, done)
-            self._started = True
-        delta = chunk["choices"][0]["delta"]
-        if text := delta.get("reasoning_content"):
-            yield Reasoning(text)
-        if text := delta.get("content"):
-            yield Text(text)
-        if "timings" in chunk:
-            yield _finish(chunk["timings"])
+        self._server, self._cancelled, self._link = server, False, _connect(server, None)
+        body = dump_turn(server.model, replace(turn, streamed=True))
+        self._socket, self._response = _post(server, self._link, TURN_ROUTE, body, reporter)
 
     def __iter__(self) -> Iterator[Event]:
         with closing(self._link), suppress(*_NETWORK_ERRORS, ValueError):
             for line in self._response:
-                for event in self._events(json.loads(line[5:])) if line.startswith(b"data: {") else ():
+                if line.startswith(b"data: "):  # the rest are heartbeats
+                    event = load_event(json.loads(line.removeprefix(b"data: ")))
                     yield event
                     if isinstance(event, Finish):
                         return

@@ -14,17 +14,17 @@ from starlette.routing import Route
 from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.clients.remote import LOAD_ROUTE, STATUS_ROUTE
+from strata_cli.clients.wire import LOAD_ROUTE, STATUS_ROUTE, TURN_ROUTE
 from strata_cli.engine.types.request import Request as EngineRequest
 from strata_cli.server.about import About
-from strata_cli.server.apis import chat_completions, completions, messages, responses
+from strata_cli.server.apis import chat_completions, completions, messages, own_turns, responses
 from strata_cli.server.apis.fields import Generation, Lenient
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import STREAM_HEADERS, Exchange, Writer
 from strata_cli.server.guards import access_middleware, read_body
 from strata_cli.server.service import Service
 
-Body = TypeVar("Body", bound=Generation)
+Body = TypeVar("Body", bound=Generation | own_turns.Body)
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
@@ -119,6 +119,7 @@ def make_app(service: Service, options: ServerOptions) -> Starlette:
         "/tokenize": routes.tokenize,
         "/detokenize": routes.detokenize,
         LOAD_ROUTE: routes.load,
+        TURN_ROUTE: routes.generating("chat", own_turns.Body, own_turns.prepare),
     }
     gets: dict[str, Endpoint] = {
         "/v1/models": about.models,

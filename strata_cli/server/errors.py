@@ -42,14 +42,15 @@ class ApiError(Exception):
 
     def for_openai(self) -> Json:
         kind, code, _ = _KINDS[self.status]
-        message = self.message
+        message, sizes = self.message, {}
         if self.overflow:  # agents look for these very words, and then compact their history
             code = "context_length_exceeded"
             message = (
                 f"This model's maximum context length is {self.overflow.limit} tokens, reply included. However, your "
                 f"prompt has {self.overflow.tokens} tokens. Shorten it, or raise the server's --max-context."
             )
-        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+            sizes = {"n_prompt_tokens": self.overflow.tokens, "n_ctx": self.overflow.limit}  # llama-server's names
+        return {"error": {"message": message, "type": kind, "param": None, "code": code, **sizes}}
 
     def for_anthropic(self) -> Json:
         message = self.message
