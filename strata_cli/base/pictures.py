@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,8 +18,11 @@ from strata_cli.base.text import format_size
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PICTURE_BYTES = 20 * 10**6
-MAX_PICTURE_PIXELS = 40 * 10**6
+MAX_PICTURES = 32  # in one request
+MAX_PICTURE_BYTES = 25 * 10**6
+# What a request's body needs for its pictures at both limits. Base64 takes four characters for three bytes.
+MAX_ENCODED_PICTURES_BYTES = MAX_PICTURES * 4 * math.ceil(MAX_PICTURE_BYTES / 3)
+MAX_PICTURE_PIXELS = 65 * 10**6  # phones take photos of 48, 50 and 64 megapixels
 MAX_PICTURE_ASPECT = 200
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _TOO_LARGE = (
@@ -27,7 +31,7 @@ _TOO_LARGE = (
 )
 _PNG_DEPTH = 24  # the offset of the bits per sample
 
-# A file of a few kB can take 160 MB to decode, so requests that come together take turns.
+# A file of a few kB can take 260 MB to decode, so requests that come together take turns.
 _decoding = threading.Semaphore(2)
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # of odd files, which are read or refused here
@@ -35,14 +39,13 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # of odd files, which are re
 
 @contextmanager
 def _decoded(data: bytes) -> "Iterator[Image]":
-    """Upright. Pillow releases the GIL while it works, so other threads go on."""
+    """The picture, turned upright. Pillow releases the GIL while it works, so other threads go on."""
     from PIL import Image, ImageOps
 
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PICTURE_PIXELS or max(image.size) > MAX_PICTURE_ASPECT * min(
-                image.size
-            ):
+            shorter, longer = sorted(image.size)
+            if shorter * longer > MAX_PICTURE_PIXELS or longer > MAX_PICTURE_ASPECT * shorter:
                 raise RequestError(_TOO_LARGE)
             with _decoding:
                 image.load()

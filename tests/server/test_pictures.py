@@ -77,7 +77,7 @@ def test_bad_pictures_and_blind_models_are_400s(server, tiny):
     for data, words in (
         (b"not a picture", "damaged"),
         (png("red")[:90], "damaged"),
-        (png(0, (7000, 7000), "1"), "40 megapixels"),
+        (png(0, (9000, 9000), "1"), "65 megapixels"),
     ):
         response = ask(server, "messages", data)
         assert response.status_code == 400 and words in response.text
@@ -88,8 +88,13 @@ def test_bad_pictures_and_blind_models_are_400s(server, tiny):
 
 def test_transparency_is_white_and_size_is_limited():
     assert Picture(png((0, 0, 0, 0), (1, 1), "RGBA")).pixels() == (1, 1, b"\xff\xff\xff")
-    with pytest.raises(RequestError, match="20 MB"):
-        Picture(bytes(20 * 10**6 + 1))
+    with pytest.raises(RequestError, match="25 MB"):
+        Picture(bytes(25 * 10**6 + 1))
+
+
+@pytest.mark.parametrize("size", [(8064, 6048), (8192, 6144), (9248, 6936)], ids=["48", "50", "64"])
+def test_a_phone_photo_of_so_many_megapixels_is_read(size):
+    assert Picture(png(0, size, "1")).size() == size
 
 
 def raw_png(depth, colour_type, row, **chunks):

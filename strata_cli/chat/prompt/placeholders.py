@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strata_cli.base.errors import RequestError
-from strata_cli.base.pictures import Picture
+from strata_cli.base.pictures import MAX_PICTURES, Picture
 from strata_cli.chat.conversation import Message, Placeholder, Turn
 
-MAX_PICTURES = 32
 _DROPPED_TOGETHER = 16  # each time older pictures go, the prompt is read again from the first of them
 
 _UNSEEN = Placeholder(
