@@ -1,6 +1,7 @@
 """A pack: a folder whose pack.json says which files make up a model."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,16 +26,32 @@ class PackFile(BaseModel, frozen=True):
     path: str  # inside the pack if relative. An absolute path is someone else's file, which Strata only reads.
     size: int
     sha256: str | None = None
+    sample_sha256: str | None = None  # of parts of someone else's file, to know it again if it moves
+
+
+# A file's size, and the times in nanoseconds at which it was last written and last changed in any way.
+Stamp = tuple[int, int, int]
+
+
+def stamp_from(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Manifest(BaseModel, frozen=True):
     format: int = FORMAT
     source: str  # an absolute path, or a Hub repository
     revision: str | None = None
+    branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
     architecture: str
     files: tuple[PackFile, ...]
     sampling: dict[str, int | float] = {}  # from the publisher's generation_config.json
+    stamps: dict[str, Stamp] = {}  # of a local source's files when it was packed, by path
+
+    def describes(self, file: PackFile, status: os.stat_result) -> bool:
+        """Whether a file is as it was when it was packed, as far as can be told without reading it."""
+        stamp = stamp_from(status)
+        return status.st_size == file.size and self.stamps.get(file.path, stamp) == stamp
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")

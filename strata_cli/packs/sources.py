@@ -17,6 +17,7 @@ from strata_cli.packs.download import Download, file_sha256
 from strata_cli.packs.header import Header
 from strata_cli.packs.hub import RemoteFile, Repository
 from strata_cli.packs.manifest import Manifest, PackFile, Role
+from strata_cli.packs.moves import sample_digest
 from strata_cli.packs.quants import QUANTS, choose_quant, quantized_size
 from strata_cli.packs.shards import is_draft_head_name, is_projector_name, model_stem, open_shards
 from strata_cli.packs.variants import Variant
@@ -56,8 +57,10 @@ class Source(ABC):
 
 
 def _describe(role: Role, path: Path, folder: Path, sha256: str | None = None) -> PackFile:
-    stored = path.name if path.parent == folder else str(path)
-    return PackFile(role=role, path=stored, size=path.stat().st_size, sha256=sha256)
+    if path.parent == folder:
+        return PackFile(role=role, path=path.name, size=path.stat().st_size, sha256=sha256)
+    sample = sample_digest(path) if role == "model" else None
+    return PackFile(role=role, path=str(path), size=path.stat().st_size, sha256=sha256, sample_sha256=sample)
 
 
 def _sampling_in(folder: Path, reporter: Reporter) -> dict[str, float]:

@@ -13,6 +13,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
 from strata_cli.base.progress import Reporter
+from strata_cli.packs.history import changing_history, read_history
 from strata_cli.packs.manifest import MANIFEST_NAME, PROFILE_NAME, Manifest, Pack, read_pack
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,94}[a-z0-9])?")
@@ -37,8 +38,15 @@ class Store:
     def names(self) -> list[str]:
         return sorted(path.parent.name for path in self._packs.glob(f"*/{MANIFEST_NAME}"))
 
+    def has(self, name: str) -> bool:
+        return name.lower() in self.names()
+
+    def once_had(self, name: str) -> bool:
+        """Whether this is, or ever was, a pack's name or source."""
+        return read_history(self._root).knows(name)
+
     def get(self, name: str) -> Pack | None:
-        return read_pack(self._packs / name.lower()) if name.lower() in self.names() else None
+        return read_pack(self._packs / name.lower()) if self.has(name) else None
 
     def _folder_of(self, name: str) -> Path:
         if name.lower() not in self.names():
@@ -109,9 +117,12 @@ class Store:
         folder = self._folder_of(name)
         with self.writing(reporter):
             try:
-                own = [folder / file.path for file in read_pack(folder).manifest.files]
+                manifest = read_pack(folder).manifest
+                own, sources = [folder / file.path for file in manifest.files], [manifest.source]
             except StrataError:
-                own = []
+                own, sources = [], []
+            with changing_history(self._root) as history:
+                history.learn([folder.name, *sources])
             for path in (folder / MANIFEST_NAME, folder / PROFILE_NAME, *own):
                 if path.parent == folder:
                     path.unlink(missing_ok=True)

@@ -1,0 +1,61 @@
+"""Tells a file that has been moved from another that only shares its name."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from strata_cli.base.errors import StrataError
+from strata_cli.packs.manifest import MANIFEST_NAME, Pack, PackFile
+from strata_cli.packs.store import Store
+
+_SAMPLES = 256
+_SAMPLE_BYTES = 2**16
+
+
+def sample_digest(path: Path) -> str:
+    """A hash of 16 MiB, taken evenly from all over a file. It tells two models apart, but can't show damage."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _weights(pack: Pack) -> list[PackFile]:
+    return [file for file in pack.manifest.files if file.role == "model"]
+
+
+def _has_moved_to(old: Pack, new: Pack) -> bool:
+    def outline(pack: Pack) -> object:
+        return pack.manifest.architecture, [(Path(file.path).name, file.size) for file in _weights(pack)]
+
+    if outline(old) != outline(new):
+        return False
+    was, now = _weights(old)[0], _weights(new)[0]
+    try:
+        status = (new.folder / now.path).stat()
+        if not new.manifest.describes(now, status):
+            return False
+        if was.sample_sha256:
+            return [file.sample_sha256 for file in _weights(old)] == [file.sample_sha256 for file in _weights(new)]
+        # With no sample on record, times must do: the file is older than the old pack, and got its place after it.
+        packed_ns = (old.folder / MANIFEST_NAME).stat().st_mtime_ns
+        placed_ns = max(status.st_ctime_ns, (new.folder / now.path).parent.stat().st_ctime_ns)
+        is_later_pack = (new.folder / MANIFEST_NAME).stat().st_mtime_ns > packed_ns
+        return is_later_pack and status.st_mtime_ns <= packed_ns <= placed_ns
+    except OSError:
+        return False
+
+
+def successor_of(name: str, store: Store) -> str | None:
+    """The pack that has this one's weights, if they are no longer where this one says."""
+    try:
+        pack = store.require(name)
+    except StrataError:  # whoever opens it reports that
+        return None
+    path = _weights(pack)[0].path
+    if not os.path.isabs(path) or os.path.exists(path):
+        return None
+    return next((other.name for other in store.readable() if _has_moved_to(pack, other)), None)
