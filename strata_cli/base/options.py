@@ -171,6 +171,7 @@ class ServerOptions:
     host: str = option("127.0.0.1", "Server", "H", "The address to listen on.")
     port: int = option(8080, "Server", "N", "The port to listen on; 0 picks a free one.", ge=0, le=65_535)
     api_key: str | None = option(None, "Server", "K", "Require this key of every request.", _api_key)
+    no_api_key: bool = option(False, "Server", "", "Allow a server with no key to listen beyond this machine.")
     queue: int = option(64, "Server", "N", "Requests that may wait their turn before more get 429.", ge=0, le=100_000)
     allow_origin: str | None = option(
         None, "Server", "URL[,...]", "Web pages on other hosts that may call the server.", _origins
@@ -178,3 +179,9 @@ class ServerOptions:
     idle_unload: float = option(
         0, "Server", "S", "Free the model's memory after this long with no request; 0 is never.", _seconds, le=10**7
     )
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    system: str | None = option(None, "Chat", "TEXT", "The system prompt of new chats.")
+    system_file: Path | None = option(None, "Chat", "FILE", "A file that holds the system prompt of new chats.")

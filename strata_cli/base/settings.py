@@ -2,181 +2,146 @@
 
 import dataclasses
 import os
-import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from difflib import get_close_matches
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, create_model
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
+from strata_cli.base.addresses import is_loopback
+from strata_cli.base.config_file import read_config, table_heading, unknown_setting
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import read_text
 from strata_cli.base.folders import config_file
-from strata_cli.base.options import EngineOptions, ServerOptions, option_fields
+from strata_cli.base.options import ChatOptions, EngineOptions, ServerOptions, option_fields
 
-Options = TypeVar("Options", EngineOptions, ServerOptions)
+Options = TypeVar("Options", EngineOptions, ServerOptions, ChatOptions)
 
-CONFIG_FORMAT = 1
-_MAX_CONFIG_BYTES = 2**16
-_FIELDS = {field.name: field for kind in (EngineOptions, ServerOptions) for field in option_fields(kind)}
-_SERVER_NAMES = {field.name for field in option_fields(ServerOptions)}
 _SECRET = "api_key"
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """config.toml, with its keys checked and its values not yet."""
-
-    shared: Mapping[str, Any]
-    packs: Mapping[str, Mapping[str, Any]]
+class _Variables(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        """An empty variable counts as unset, except for the key: that is what a missing secret expands to."""
+        return {name: text for name, text in super().__call__().items() if text or name == _SECRET}
 
 
-def _unknown(key: str, where: object, known: list[str]) -> StrataError:
-    nearest = get_close_matches(key.lower().replace("-", "_"), known, 1, cutoff=0)[0]
-    return StrataError(f"{where} has an unknown setting, {key}.\nDid you mean {nearest}?")
+class _Settings(BaseSettings):
+    """The base of each kind of options. What it is called with stands for the flags, and `pack` picks a table."""
+
+    model_config = SettingsConfigDict(env_prefix="STRATA_", extra="ignore", validate_default=False)
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        config = read_config()
+        table = config.packs.get(init_settings().get("pack", ""), {})
+        return (
+            init_settings,
+            _Variables(settings_cls),
+            InitSettingsSource(settings_cls, dict(table)),
+            InitSettingsSource(settings_cls, dict(config.shared)),
+        )
 
 
-def _heading(pack: str) -> str:
-    return f'[packs."{pack}"] of {config_file()}'
-
-
-def _settings(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.strip().lower().lstrip("-").replace("-", "_")
-        if isinstance(value, dict):
-            raise StrataError(
-                f'{where} has a section, [{key}].\nSettings go at the top level, or under [packs."NAME"] for one pack.'
-            )
-        if name in settings:
-            raise StrataError(f"{where} sets {name} twice.\nRemove one of them.")
-        if name not in _FIELDS:
-            raise _unknown(key, where, list(_FIELDS))
-        is_path = Path in get_args(_FIELDS[name].type) and isinstance(value, str) and value.strip()
-        settings[name] = config_file().parent / os.path.expanduser(value) if is_path else value
-    return settings
-
-
-def _pack_tables(table: Mapping[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """TOML takes the dot of an unquoted [packs.granite-3.1] for one more level, which is joined again here."""
-    if own := {key: value for key, value in table.items() if not isinstance(value, dict)}:
-        yield name.strip().lower(), own
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _pack_tables(value, f"{name}.{key}" if name else key)
-
-
-def _packs(tables: Any) -> dict[str, dict[str, Any]]:
-    packs: dict[str, dict[str, Any]] = {}
-    for name, table in _pack_tables(tables) if isinstance(tables, dict) else [("", {})]:
-        if not name:
-            raise StrataError(f'{config_file()} has settings for no pack.\nPut them under [packs."NAME"].')
-        if name in packs:
-            raise StrataError(f"{config_file()} has two tables for {name}.\nJoin them.")
-        packs[name] = _settings(table, _heading(name))
-        for key in packs[name].keys() & _SERVER_NAMES:
-            raise StrataError(
-                f"{_heading(name)} sets {key}, which is for the whole server.\nMove it above the first [packs] line."
-            )
-    return packs
-
-
-def read_config() -> Config:
-    path = config_file()
-    if not path.exists():
-        return Config({}, {})
-    text = read_text(path, _MAX_CONFIG_BYTES).replace("\r", "\n")
-    try:
-        stored = tomllib.loads(text)
-        own = {
-            key.strip().lower(): stored.pop(key) for key in list(stored) if key.strip().lower() in ("format", "packs")
-        }
-        if own.get("format", CONFIG_FORMAT) not in (CONFIG_FORMAT, str(CONFIG_FORMAT)):
-            raise StrataError(f"{path} is in a format other than {CONFIG_FORMAT}. Update Strata to use it.")
-        return Config(_settings(stored, str(path)), _packs(own.get("packs", {})))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        advice = "Write each line as key = 123 or key = 'text', with straight quotes."
-        if "\u00a0" in text:  # as text copied from a web page has
-            advice += " The file has no-break spaces: type plain ones in their place."
-        raise StrataError(f"{path} is not valid TOML: {error}.\n{advice}") from None
+def _tidy(field: dataclasses.Field[Any], value: Any) -> Any:
+    """Brings the ways to write a value to one, before pydantic checks its type and its bounds."""
+    if value is None or field.type is bool:
+        return value
+    if isinstance(value, bool):
+        raise ValueError("true and false don't apply here")
+    if Path in get_args(field.type) and isinstance(value, str | Path):
+        if not str(value).strip():
+            raise ValueError("it should name a file")
+        return os.path.abspath(os.path.expanduser(value))
+    if isinstance(value, int | float) and str in (field.type, *get_args(field.type)):
+        value = str(value)
+    if isinstance(value, str) and get_origin(field.type) is Literal:
+        value = value.strip().lower()
+    check = field.metadata["check"]
+    return check(value) if check else value
 
 
 @cache
-def _validator(name: str) -> Callable[[Any], Any]:
-    field = _FIELDS[name]
-
-    def tidy(value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError("true and false don't apply here")
-        if Path in get_args(field.type) and isinstance(value, str | Path):
-            if not str(value).strip():
-                raise ValueError("it should name a file")
-            return os.path.abspath(os.path.expanduser(value))
-        if isinstance(value, int | float) and str in (field.type, *get_args(field.type)):
-            value = str(value)
-        if isinstance(value, str) and get_origin(field.type) is Literal:
-            value = value.strip().lower()
-        check = field.metadata.get("check")
-        return check(value) if check else value
-
-    shape: Any = Annotated[field.type, Field(**field.metadata["bounds"]), BeforeValidator(tidy)]
-    return TypeAdapter(shape).validate_python
+def _model(kind: type, base: type[BaseModel]) -> Any:
+    """The options are plain dataclasses, so that `--help` needn't import pydantic. This gives one its rules."""
+    fields: dict[str, Any] = {}
+    for field in option_fields(kind):
+        rules = Field(**field.metadata["bounds"]), BeforeValidator(partial(_tidy, field))
+        fields[field.name] = (Annotated[field.type, *rules], field.default)
+    return create_model(kind.__name__, __base__=base, **fields)
 
 
-def _checked(name: str, value: Any, where: str) -> Any:
+def _validated(model: Any, values: Mapping[str, Any], source_of: Callable[[str], str]) -> dict[str, Any]:
+    """The options that are set. `source_of` names the place where the user set one."""
     try:
-        return _validator(name)(value)
+        return dict(model(**values).model_dump(exclude_unset=True))
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        mistake = error.errors()[0]
+        name, value = str(mistake["loc"][0]), mistake["input"]
+        reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         shown = "used as the API key" if name == _SECRET else repr(str(value) if isinstance(value, Path) else value)
-        raise StrataError(f"{where} can't be {shown}: {reason}.") from None
+        raise StrataError(f"{source_of(name)} can't be {shown}: {reason}.") from None
 
 
-def _pack_options(config: Config, pack: str) -> dict[str, Any]:
-    table = config.packs.get(pack, {})
-    return {name: _checked(name, value, f"{name} in {_heading(pack)}") for name, value in table.items()}
+def _layered(kind: type[Options], flags: Mapping[str, Any], pack: str = "") -> Options:
+    model = _model(cast(type, kind), _Settings)
+    variables = _Variables(model)()
+
+    def source_of(name: str) -> str:
+        if name in flags:
+            return "--" + name.replace("_", "-")
+        return f"STRATA_{name.upper()}" if name in variables else f"{name} in {config_file()}"
+
+    values = _validated(model, {**flags, "pack": pack}, source_of)
+    if kind is EngineOptions:
+        values["given"] = tuple({**flags, **variables})
+    return kind(**values)
+
+
+def _refuse_an_open_server(options: ServerOptions) -> None:
+    if not (is_loopback(options.host) or options.api_key or options.no_api_key):
+        raise StrataError(
+            f"With no key, anyone who can reach {options.host} could use the server.\n"
+            "Set STRATA_API_KEY to a secret of your own, or pass --no-api-key if it should be open to all."
+        )
 
 
 def resolve(kind: type[Options], given: Mapping[str, Any]) -> Options:
     """`given` holds the flags; a value of None stands for a flag that was left out."""
     names = [field.name for field in option_fields(kind)]
     for key in given.keys() - set(names):
-        raise _unknown(key, "The call", names)
-    config = read_config()
-    for pack in config.packs:
-        _pack_options(config, pack)  # a mistake is named now, and not when a server comes to load that pack
-    values: dict[str, Any] = {}
-    variables = {name.upper(): text for name, text in os.environ.items()}
-    for name in names:
-        variable = f"STRATA_{name.upper()}"
-        if given.get(name) is not None:
-            values[name] = _checked(name, given[name], "--" + name.replace("_", "-"))
-        # An empty variable counts as unset, except for the key: that is what a missing secret expands to.
-        elif variables.get(variable) or (name == _SECRET and variable in variables):
-            values[name] = _checked(name, variables[variable], variable)
-    stored = {
-        name: _checked(name, value, f"{name} in {config_file()}")
-        for name, value in config.shared.items()
-        if name in names and name not in values
-    }
-    origins: dict[str, Any] = {"given": tuple(values)} if kind is EngineOptions else {}
-    return kind(**stored, **values, **origins)
+        raise unknown_setting(key, "The call", names)
+    for pack in read_config().packs:
+        pack_table(pack)  # a mistake is named now, and not when a server comes to load that pack
+    options = _layered(kind, {name: value for name, value in given.items() if value is not None})
+    if isinstance(options, ServerOptions):
+        _refuse_an_open_server(options)
+    return options
 
 
 def chosen(options: EngineOptions) -> dict[str, Any]:
     """The options that were set by a flag, a variable or the caller, and not by config.toml."""
-    usual = resolve(EngineOptions, {})
+    usual = _layered(EngineOptions, {name: getattr(options, name) for name in options.given})
     values = {field.name: getattr(options, field.name) for field in option_fields(options)}
     return {name: value for name, value in values.items() if name in options.given or value != getattr(usual, name)}
 
 
 def pack_table(pack: str) -> dict[str, Any]:
-    return _pack_options(read_config(), pack.lower())
+    table = read_config().packs.get(pack.lower(), {})
+    return _validated(_model(EngineOptions, BaseModel), table, lambda name: f"{name} in {table_heading(pack.lower())}")
 
 
 def for_pack(options: EngineOptions, pack: str) -> EngineOptions:
     """With that pack's table from config.toml applied."""
-    table = pack_table(pack)
-    return dataclasses.replace(options, **table | chosen(options)) if table else options
+    if not pack_table(pack):
+        return options
+    return dataclasses.replace(_layered(EngineOptions, chosen(options), pack.lower()), given=options.given)

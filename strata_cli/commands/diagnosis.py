@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 
 import strata_cli
+from strata_cli.base.config_file import read_config
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.folders import config_file, data_folder
 from strata_cli.base.options import EngineOptions, ServerOptions, option_fields
 from strata_cli.base.progress import Reporter
-from strata_cli.base.settings import read_config, resolve
+from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompt.prompter import format_name_of

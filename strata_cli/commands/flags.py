@@ -22,12 +22,16 @@ PortOption = Annotated[int | None, typer.Option(metavar="N", help="Which server,
 
 
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    default = "" if field.default is None else f" Default: {field.default}."
-    option = typer.Option(metavar=field.metadata["metavar"], help=field.metadata["help"] + default, show_default=False)
-    # Taken as text: it is checked with the environment and config.toml, by the same rules.
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
-    )
+    text = field.metadata["help"]
+    annotation: Any
+    if field.type is bool:
+        annotation = Annotated[bool | None, typer.Option("--" + field.name.replace("_", "-"), help=text)]
+    else:
+        # Taken as text: it is checked with the environment and config.toml, by the same rules.
+        default = "" if field.default is None else f" Default: {field.default}."
+        option = typer.Option(metavar=field.metadata["metavar"], help=text + default, show_default=False)
+        annotation = Annotated[str | None, option]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

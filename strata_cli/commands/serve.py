@@ -8,7 +8,7 @@ from strata_cli.commands.flags import ModelArgument, with_options
 
 
 def warn_if_exposed(server: ServerOptions, reporter: Reporter) -> None:
-    from strata_cli.server.guards import is_loopback
+    from strata_cli.base.addresses import is_loopback
 
     if not is_loopback(server.host):
         risk = (

@@ -18,6 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from strata_cli.base.addresses import is_loopback
 from strata_cli.base.json_values import MAX_NESTING, Json, nesting
 from strata_cli.base.options import ServerOptions
 from strata_cli.base.text import encodable_json, format_size
@@ -34,13 +35,6 @@ _MAX_OBJECTS = 100_000
 _LOOPBACK_PAGES = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
 _DESKTOP_APPS = r"(app|tauri|vscode-webview)://.*"  # no web page can have one of these origins
 _OWN_ORIGINS = f"{_LOOPBACK_PAGES}|{_DESKTOP_APPS}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
 
 
 def _host_of(url: str) -> str:

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -109,6 +110,30 @@ def test_a_key_that_no_client_could_send_is_refused_and_not_shown(home, monkeypa
     assert "ses" not in str(refusal.value).replace(str(home), "")
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "my-pc"])
+def test_a_server_beyond_loopback_needs_a_key_or_an_outright_no(home, monkeypatch, host):
+    with pytest.raises(StrataError, match=r"STRATA_API_KEY.*--no-api-key"):
+        resolve(ServerOptions, {"host": host})
+    assert resolve(ServerOptions, {"host": host, "api_key": "k"}).host == host
+    assert resolve(ServerOptions, {"host": host, "no_api_key": True}).host == host
+    configure(home, f"host = '{host}'\nno-api-key = true")
+    assert resolve(ServerOptions, {}).no_api_key
+    monkeypatch.setenv("STRATA_NO_API_KEY", "False")
+    with pytest.raises(StrataError, match="--no-api-key"):
+        resolve(ServerOptions, {})
+
+
+def test_a_mistake_is_put_down_to_the_place_that_won(home, monkeypatch):
+    configure(home, "threads = 0")
+    monkeypatch.setenv("strata_threads", "-1")
+    monkeypatch.setenv("STRATA_KV", "")
+    assert resolve(EngineOptions, {"threads": "2"}) == EngineOptions(threads=2)
+    with pytest.raises(StrataError, match=r"^--threads can't be 'x'"):
+        resolve(EngineOptions, {"threads": "x"})
+    with pytest.raises(StrataError, match=r"^STRATA_THREADS can't be '-1'"):
+        resolve(EngineOptions, {})
+
+
 def test_times_take_units_and_origins_are_written_as_browsers_send_them(home):
     options = resolve(ServerOptions, {"idle_unload": "1.5 M", "allow_origin": "HTTPS://A.example:443/, http://b:81"})
     assert (options.idle_unload, options.allow_origin) == (90, "https://a.example,http://b:81")
@@ -127,4 +152,4 @@ def test_sampling_comes_from_the_settings_then_the_gguf_then_the_generation_conf
 def test_the_manual_lists_every_option():
     page = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     names = [field.name.replace("_", "-") for kind in (EngineOptions, ServerOptions) for field in option_fields(kind)]
-    assert [name for name in names if f"`--{name} " not in page] == []
+    assert [name for name in names if not re.search(f"`--{name}[ `]", page)] == []
