@@ -57,6 +57,7 @@ class Sequence:
         )
         self._closings = self._repeats = self._output = self._reasoning = self._cached = 0
         self._started_at = self._first_token_at = self._last_token_at = 0.0
+        self._submitted_at = time.perf_counter()
 
     @property
     def tokens_left(self) -> int:
@@ -151,6 +152,7 @@ class Sequence:
             reasoning_tokens=self._reasoning,
             prompt_seconds=prompt_read_at - self._started_at if self._started_at else 0,
             output_seconds=self._last_token_at - self._first_token_at,
+            queue_seconds=(self._started_at or prompt_read_at) - self._submitted_at,
             refused=refused,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,

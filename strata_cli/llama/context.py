@@ -16,9 +16,21 @@ Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
 
 _PARTIAL_ONLY = 1
+_NO_ROOM = 1  # of the statuses of a batch
 _logits_address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)(
     ("llama_get_logits_ith", llama._lib)
 )
+
+
+class NoRoomError(EngineError):
+    """The KV cache has no cells for a batch. Nothing of that batch was computed, so it can be tried again."""
+
+
+def check_batch_status(status: int, doing: str) -> None:
+    if status == _NO_ROOM:
+        raise NoRoomError(f"The KV cache has no room to {doing}.\nRaise --max-context, or lower --prefill.")
+    if status:
+        raise EngineError(f"llama.cpp could not {doing}: {take_error()}.")
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,10 @@ class Chunk:
     position: int
     tokens: Sequence[int]
     outputs: int
+
+
+def _state_flags(partial: bool) -> int:
+    return _PARTIAL_ONLY if partial else 0
 
 
 def view_floats(pointer: Any, count: int) -> Floats:
@@ -67,8 +83,8 @@ class Context:
                 if hidden is not None:
                     row = hidden[index].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
                     llama.llama_batch_ext_set_embd_state(batch, index, llama.llama_embd(row, 1, hidden.shape[1]))
-        if self._threads.process(self.handle, batch, sum(len(chunk.tokens) for chunk in chunks)) != 0:
-            raise EngineError(f"llama.cpp could not run the model: {take_error()}.")
+        status = self._threads.process(self.handle, batch, sum(len(chunk.tokens) for chunk in chunks))
+        check_batch_status(status, "run the model")
 
     def logits(self, index: int) -> Floats:
         """Of the index-th token of the last batch. A view that the next batch overwrites."""
@@ -84,19 +100,23 @@ class Context:
         """Forgets from `position` on. False if a recurrent state can't go back that far."""
         return bool(llama.llama_memory_seq_rm(self._memory, slot, position, -1))
 
+    def wipe(self) -> None:
+        """Empties every slot, and zeroes the cells."""
+        llama.llama_memory_clear(self._memory, True)
+
     def share(self, source: int, target: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def state_size(self, slot: int, *, partial: bool = False) -> int:
-        return int(llama.llama_state_seq_get_size_ext(self.handle, slot, partial * _PARTIAL_ONLY))
+        return int(llama.llama_state_seq_get_size_ext(self.handle, slot, _state_flags(partial)))
 
     def save(self, slot: int, *, partial: bool = False) -> State:
         """A partial state is only what can't be rewound: the recurrent state, or the sliding window."""
         state = np.empty(self.state_size(slot, partial=partial), np.uint8)
         pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        llama.llama_state_seq_get_data_ext(self.handle, pointer, state.size, slot, partial * _PARTIAL_ONLY)
+        llama.llama_state_seq_get_data_ext(self.handle, pointer, state.size, slot, _state_flags(partial))
         return state
 
     def restore(self, slot: int, state: State, *, partial: bool = False) -> bool:
         pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        return bool(llama.llama_state_seq_set_data_ext(self.handle, pointer, state.size, slot, partial * _PARTIAL_ONLY))
+        return bool(llama.llama_state_seq_set_data_ext(self.handle, pointer, state.size, slot, _state_flags(partial)))

@@ -108,6 +108,7 @@ class Finish:
     expert_hit_rate: float | None = None  # while writing, or else while reading the prompt
     refused: bool = False  # it failed through a fault of the request's own, and would again
     reuse: Reuse = Reuse()
+    queue_seconds: float = 0  # from when the engine got it until it was admitted, or ended without that
 
     @property
     def tokens_per_second(self) -> float:
