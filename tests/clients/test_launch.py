@@ -95,7 +95,7 @@ def test_asks_for_the_context_that_an_agent_needs_and_says_why_not(given, traine
             raise StrataError("It would fit with --kv int8.")
         return replace(SERVER, context=context or fitting)
 
-    spec = SimpleNamespace(options=EngineOptions(max_context=given), shape=SimpleNamespace(trained_context=trained))
+    spec = SimpleNamespace(options=EngineOptions(max_context=given), longest_context=trained)
     server, why = agent_server._with_most_context(spec, load)
     assert seen == asked and reason in why
     assert ("needs a context of 65,536" in AGENTS["claude-code"].shortfall(server)) == bool(reason)
