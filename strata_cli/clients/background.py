@@ -23,7 +23,7 @@ def start_in_background(
     log = new_log()
     # Through the environment, where other users can't see the API key as they could on a command line.
     options = {f"STRATA_{k.upper()}": str(v) for k, v in (chosen(engine) | asdict(server)).items() if v is not None}
-    with log.open("wb") as output:
+    with log.open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "strata_cli", "serve", str(pack)],
             stdin=subprocess.DEVNULL,
@@ -46,5 +46,5 @@ def start_in_background(
     except BaseException:
         process.kill()
         raise
-    said = log.read_text(encoding="utf-8", errors="replace")
-    raise StrataError(said.rpartition("Error: ")[2].strip() or f"The server stopped as it started. See {log}.")
+    _, marker, error = log.read_text(encoding="utf-8", errors="replace").rpartition("\nError: ")
+    raise StrataError(error.strip() if marker else f"The server stopped as it started. See {log}.")

@@ -1,121 +1,171 @@
-"""The servers that are running.
+"""The servers that are running: which there are, whether one can be used, and how one is stopped."""
 
-Each holds a lock on a file named after its process for as long as it lives. The system drops the lock however the
-process ends, so a record that a crash left behind is never mistaken for whichever process has its number now.
-"""
-
-import json
+import _thread
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
 
+import strata_cli
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import write_atomically
-from strata_cli.base.folders import data_folder
+from strata_cli.base.ownership import delete_own, json_starting_with, write_own
+from strata_cli.clients.records import RunningServer as RunningServer
+from strata_cli.clients.records import holding_record, read_records
 
-_FORMAT = 1
-_GRACE_SECONDS = 75  # the engine gets a minute of it to save its conversations
+GRACE_SECONDS = 75  # the engine gets a minute of it to save its conversations
 
-
-@dataclass(frozen=True)
-class RunningServer:
-    pid: int
-    url: str
-    model: str
-    context: int
-    parallel: int
-    sees_pictures: bool
-    api_key: str | None  # the record is readable by its owner alone
-    log: str | None
-    starting: bool = False  # until its first model has loaded, when the facts about that are filled in
-
-    @property
-    def port(self) -> int:
-        return int(self.url.rsplit(":", 1)[1])
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+# Windows has no signal that lets another process clean up, so there `stop` leaves a request beside the record.
+_STOPS_BY_FILE = sys.platform == "win32"
+_STOP_REQUEST = '{"stop_strata_server": true}'
+_is_stop_request = json_starting_with("stop_strata_server")
+_POLL_SECONDS = 0.1
 
 
-def _record_path(pid: int) -> Path:
-    return data_folder() / "servers" / f"{pid}.json"
+def _stop_request_of(record: Path) -> Path:
+    return record.with_suffix(".stop")
 
 
 @contextmanager
 def registered(server: RunningServer) -> Iterator[Callable[[RunningServer], None]]:
-    """Yields a function that brings the record up to date."""
+    """Yields a function that brings the record up to date. A request to stop acts as Ctrl+C does."""
+    ended = threading.Event()
 
-    def write(record: RunningServer) -> None:
-        write_atomically(path, json.dumps({"format": _FORMAT, **asdict(record)}))
+    def watch(request: Path) -> None:
+        while not ended.wait(_POLL_SECONDS):
+            with suppress(OSError):
+                if delete_own(request, _is_stop_request):
+                    _thread.interrupt_main()
+                    return
 
-    path = _record_path(server.pid)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        write(server)
+    with holding_record(server) as (record, update):
+        if _STOPS_BY_FILE:
+            threading.Thread(target=watch, args=(_stop_request_of(record),), daemon=True).start()
         try:
-            yield write
+            yield update
         finally:
-            path.unlink(missing_ok=True)
-    with suppress(OSError):
-        path.with_suffix(".lock").unlink()
-
-
-def _is_alive(path: Path) -> bool:
-    try:
-        with FileLock(path.with_suffix(".lock"), blocking=False):
-            path.unlink(missing_ok=True)
-    except Timeout:
-        return True
-    with suppress(OSError):
-        path.with_suffix(".lock").unlink()
-    return False
+            ended.set()
 
 
 def running_servers(*, starting: bool = False) -> list[RunningServer]:
     """With `starting`, also those that are still loading their first model."""
-    servers = []
-    for path in _record_path(0).parent.glob("*.json"):
-        with suppress(OSError, ValueError, TypeError):
-            if _is_alive(path):
-                stored = dict(json.loads(path.read_text(encoding="utf-8")))
-                servers.append(RunningServer(**{k: v for k, v in stored.items() if k in RunningServer.__annotations__}))
+    servers = read_records().running.values()
     return sorted((server for server in servers if starting or not server.starting), key=lambda server: server.port)
 
 
-def the_server(port: int | None, *, starting: bool = False) -> RunningServer:
+def refuse_if_any_is_hidden() -> None:
+    """Call it before saying that no server is running."""
+    if unreadable := read_records().unreadable:
+        raise StrataError(
+            f"A server may be running, but {unreadable[0]} can't be read.\n"
+            "Run this as the user who started the server, and with the same version of Strata."
+        )
+
+
+def is_suspended(server: RunningServer) -> bool:
+    try:
+        return psutil.Process(server.pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def is_other_version(server: RunningServer) -> bool:
+    return server.version != strata_cli.__version__
+
+
+def why_unusable(server: RunningServer) -> str:
+    """With the next step, on a line of its own. Empty if the server can be used."""
+    if is_other_version(server):
+        started_by = f"Strata {server.version}" if server.version else "an earlier Strata"
+        return (
+            f"The server at {server.url} was started by {started_by}, and this is {strata_cli.__version__}.\n"
+            "It must be restarted: run `strata stop`, and start it again."
+        )
+    if is_suspended(server):
+        return (
+            f"The server at {server.url} is suspended, as by Ctrl+Z.\n"
+            "Resume it with `fg` or `bg` in its terminal, or run `strata stop`."
+        )
+    return ""
+
+
+def require_usable(server: RunningServer) -> None:
+    if reason := why_unusable(server):
+        raise StrataError(reason)
+
+
+def choose_server(port: int | None) -> RunningServer:
+    """The one on that port, or the only one, whatever its state and version."""
     servers = [server for server in running_servers(starting=True) if port in (None, server.port)]
     if not servers:
+        refuse_if_any_is_hidden()
         where = f" on port {port}" if port else ""
         raise StrataError(f"No server is running{where}.\nStart one with `strata serve --background`.")
     if len(servers) > 1:
         ports = ", ".join(str(server.port) for server in servers)
         raise StrataError(f"Several servers are running, on ports {ports}.\nChoose one with --port.")
-    if servers[0].starting and not starting:
-        raise StrataError(f"The server is still loading {servers[0].model}.\n`strata status` shows how far it is.")
     return servers[0]
 
 
+def the_server(port: int | None, *, starting: bool = False) -> RunningServer:
+    """As `choose_server`, but only one that can be used."""
+    server = choose_server(port)
+    require_usable(server)
+    if server.starting and not starting:
+        raise StrataError(f"The server is still loading {server.model}.\n`strata status` shows how far it is.")
+    return server
+
+
+def _record_of(server: RunningServer) -> Path | None:
+    """None once it has stopped."""
+    running = read_records().running
+    return next((path for path, each in running.items() if (each.pid, each.url) == (server.pid, server.url)), None)
+
+
+def _resume(process: psutil.Process) -> None:
+    """A suspended process acts on no request to stop, and its engine must run to save the conversations."""
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            if each.status() == psutil.STATUS_STOPPED:
+                each.resume()
+
+
 def stop_server(server: RunningServer) -> None:
+    """Returns once it has saved its conversations and ended. Raises if it had to be killed."""
+    if not (record := _record_of(server)):
+        return
     try:
         process = psutil.Process(server.pid)
         # With a folder shared between containers, the number may be of another namespace.
-        if server.pid == os.getpid() or "serve" not in process.cmdline() or not _is_alive(_record_path(server.pid)):
+        if server.pid == os.getpid() or "serve" not in process.cmdline():
             raise psutil.AccessDenied
-        process.terminate()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                process.kill()
-            time.sleep(0.05)
+        if _STOPS_BY_FILE and not is_other_version(server):
+            write_own(_stop_request_of(record), _STOP_REQUEST, _is_stop_request)
+        else:
+            process.terminate()
+        _wait_or_kill(server, process)
     except psutil.Error:
-        if _is_alive(_record_path(server.pid)):
+        if _record_of(server):
             raise StrataError(
                 f"The server at {server.url} belongs to another user or container.\nStop it from there."
             ) from None
+    finally:
+        with suppress(OSError):
+            delete_own(_stop_request_of(record), _is_stop_request)
+
+
+def _wait_or_kill(server: RunningServer, process: psutil.Process) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        if time.monotonic() > deadline:
+            process.kill()
+            raise StrataError(
+                f"The server at {server.url} did not stop in {GRACE_SECONDS} s, so it was killed.\n"
+                "Conversations that it had not saved will be read again. `strata logs` shows what it was doing."
+            )
+        _resume(process)
+        time.sleep(_POLL_SECONDS)

@@ -1,28 +1,42 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from strata_cli.commands.flags import PortOption
 
+if TYPE_CHECKING:
+    from strata_cli.clients.registry import RunningServer
+
+
+def _describe(server: "RunningServer") -> list[str]:
+    from strata_cli.base.errors import StrataError
+    from strata_cli.clients.registry import is_other_version, is_suspended, why_unusable
+    from strata_cli.clients.remote import describe_state, fetch_status
+
+    if is_other_version(server):
+        return ["state: must be restarted", *why_unusable(server).splitlines()]
+    log = f"log: {server.log}"
+    if is_suspended(server):
+        return ["state: suspended", *why_unusable(server).splitlines(), log]
+    try:
+        now = fetch_status(server, brief=True)
+    except StrataError:
+        return ["state: not answering", log]
+    return [f"state: {describe_state(now)}", *(task["text"] for task in now["tasks"]), log]
+
 
 def status() -> None:
     """Show the servers that are running, and what each is doing. Exits with 3 if there are none."""
-    from strata_cli.base.errors import StrataError
     from strata_cli.base.text import printable
-    from strata_cli.clients.registry import running_servers
-    from strata_cli.clients.remote import describe_state, fetch_status
+    from strata_cli.clients.registry import refuse_if_any_is_hidden, running_servers
 
     servers = running_servers(starting=True)
     for server in servers:
         context = "" if server.starting else f", context {server.context:,} tokens"
         print(printable(f"{server.model} at {server.url} (process {server.pid}{context})"), flush=True)
-        try:
-            now = fetch_status(server, brief=True)
-            lines = [f"state: {describe_state(now)}", *(task["text"] for task in now["tasks"])]
-        except StrataError:
-            lines = ["state: not answering"]
-        for line in lines + [f"log: {server.log}"] * bool(server.log):
+        for line in _describe(server):
             print(printable(f"  {line}"))
+    refuse_if_any_is_hidden()
     if not servers:
         print("No server is running.")
         raise typer.Exit(3)
@@ -47,13 +61,15 @@ def logs(
 
 def stop(port: PortOption = None) -> None:
     """Stop the running server."""
-    from strata_cli.clients.registry import running_servers, stop_server, the_server
+    from strata_cli.base.text import printable
+    from strata_cli.clients.registry import choose_server, refuse_if_any_is_hidden, running_servers, stop_server
     from strata_cli.commands.terminal import TerminalReporter
 
     if not running_servers(starting=True):
+        refuse_if_any_is_hidden()
         print("No server is running.")
         return
-    server = the_server(port, starting=True)
+    server = choose_server(port)
     with TerminalReporter(bars_only=True).task("Saving conversations and stopping"):
         stop_server(server)
-    print(f"Stopped {server.model} at {server.url}.")
+    print(printable(f"Stopped {server.model} at {server.url}."))

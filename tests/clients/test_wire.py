@@ -1,7 +1,7 @@
 import json
 import math
+import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +12,7 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
+from strata_cli.clients.registry import RunningServer
 from strata_cli.clients.remote import _RemoteReply
 from strata_cli.clients.wire import TURN_ROUTE, dump_event, dump_turn, load_event
 from strata_cli.engine.types import events
@@ -24,7 +25,7 @@ ASKED = Turn(messages=[Message("user", ["What time is it?"])], tools=[Tool("now"
 
 
 def remote_reply(client, turn):
-    server = SimpleNamespace(url=str(client.base_url), model="scripted", headers={})
+    server = RunningServer(os.getpid(), str(client.base_url), "scripted", 1000, 1, False, None, "")
     with _RemoteReply(server, turn, Reporter()) as reply:
         return CollectedReply().add(reply)
 
