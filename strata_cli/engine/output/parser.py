@@ -4,7 +4,7 @@ from strata_cli.engine.types.events import Content, Text
 
 
 class Parser:
-    """This one takes everything as the answer, as a raw completion does."""
+    """The base class takes everything as the answer, as a raw completion does."""
 
     thinking = False
     thinking_was_cut = False  # set by the engine, when it closes the thinking itself
@@ -12,6 +12,7 @@ class Parser:
     inside_tag = False  # part of what may be a tag is held back
     turn_over = False
     called_while_thinking = False
+    call_is_broken = False  # the last call was given up, or the reply ended inside it
     calls_read = 0  # whole or not
     markup = ""  # spells the special tokens that mean something to it
 
@@ -20,7 +21,7 @@ class Parser:
         return True
 
     def call_opened_by(self, piece: str) -> str | None:
-        """If this text, fed next, would make a call of what is held back, then that."""
+        """If feeding this text would open a call, the text held back so far, which may be empty. Otherwise None."""
         return None
 
     def feed(self, text: str) -> list[Content]:

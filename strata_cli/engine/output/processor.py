@@ -53,6 +53,8 @@ class OutputProcessor:
             return events, cause, None
         if self._stops.matched is not None:
             return events, FinishReason.STOP_STRING, self._stops.matched
+        if self.parser.call_is_broken and cause is FinishReason.END_OF_TURN:
+            return events, FinishReason.BROKEN_CALL, None
         if self._has_whole_call and (self.parser.turn_over or cause is FinishReason.END_OF_TURN):
             return events, FinishReason.TOOL_CALLS, None
         return events, cause, None

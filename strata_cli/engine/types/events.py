@@ -9,6 +9,7 @@ from strata_cli.base.expert_use import ExpertUse
 class FinishReason(StrEnum):
     STOP_STRING = "stop_string"
     TOOL_CALLS = "tool_calls"
+    BROKEN_CALL = "broken_call"  # the turn ended on a call that can't be trusted to be whole
     END_OF_TURN = "end_of_turn"
     MAX_TOKENS = "max_tokens"
     REPETITION = "repetition"
