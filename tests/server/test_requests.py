@@ -134,6 +134,11 @@ def test_other_servers_names_for_sampling_and_length():
     assert request.sampling.logit_bias == {7: float("-inf"), 8: 2}
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_a_cache_salt_reaches_the_engine(api):
+    assert [ask(api, cache_salt=salt).request.cache_scope.salt for salt in ("ann", None)] == ["ann", ""]
+
+
 @pytest.mark.parametrize("api", TALKING)
 def test_a_hosted_tool_beside_the_clients_own_is_skipped(api):
     prompt = ask(api, tools=[{"type": "web_search", "name": "web_search"}, tool(api, "find")]).prompt

@@ -100,6 +100,7 @@ def prepare(model: ChatModel, body: Body) -> tuple[list[Request], Writer]:
             logprobs=body.logprobs,
             score_prompt=body.echo and body.logprobs is not None,
             streamed=body.stream,
+            cache_scope=body.cache_scope,
         )
         engine.check(request)
         requests += copies(request, body.n)

@@ -17,11 +17,12 @@ from pydantic import (
 from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
 from strata_cli.base.sampling import Sampling
-from strata_cli.engine.types.request import Request
+from strata_cli.engine.types.request import CacheScope, Request
 from strata_cli.server.apis.shapes import Shape, shape_of
 from strata_cli.server.apis.unsupported import refuse_unsupported
 
 MAX_CHOICES = 16
+MAX_SALT_LENGTH = 1024
 _REPEAT_WINDOW = 64
 
 Item = TypeVar("Item")
@@ -67,6 +68,7 @@ class Generation(Lenient):
     seed: int | None = None
     logit_bias: Items[tuple[int, _Bias]] = Field(default_factory=list)
     ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
     _given: Json
 
     @model_validator(mode="wrap")
@@ -91,6 +93,10 @@ class Generation(Lenient):
     @property
     def stops(self) -> list[str]:
         return [*([self.stop] if isinstance(self.stop, str) else self.stop), *self.stop_sequences]
+
+    @property
+    def cache_scope(self) -> CacheScope:
+        return CacheScope(salt=self.cache_salt)
 
     def shape(self) -> Shape:
         return shape_of(self._given)
@@ -156,6 +162,7 @@ class Conversing(Generation):
             "sampling": self.sampling(),
             "ignore_eos": self.ignore_eos,
             "streamed": self.stream,
+            "cache_scope": self.cache_scope,
         }
 
 

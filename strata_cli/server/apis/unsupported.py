@@ -54,7 +54,6 @@ _GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "Replies are text.": {"audio": _OFF, "modalities": ([], ["text"])},
     "Merge an adapter into the model's file.": {"lora": _OFF},
-    "All clients share one prefix cache. Run a server for each that must be kept apart.": {"cache_salt": _OFF},
 }
 UNSUPPORTED = {name: (idle, advice) for advice, fields in _GROUPS.items() for name, idle in fields.items()}
 
