@@ -46,7 +46,9 @@ def _chunk_tokens(chunk: int, tile: int) -> list[int]:
 
 
 class Projector:
-    def __init__(self, path: Path, model: int, threads: int, *, use_gpu: bool) -> None:
+    def __init__(self, path: Path, model: int, threads: int, *, use_gpu: bool, batch: int = 2**31) -> None:
+        """`batch` is the most tokens that the model reads in one step."""
+        self._batch = batch
         mtmd.mtmd_helper_log_set(on_log, None)
         parameters = mtmd.mtmd_context_params_default()
         parameters.n_threads, parameters.use_gpu = threads, use_gpu
@@ -85,11 +87,23 @@ class Projector:
             mtmd.mtmd_input_chunks_free(chunks)
             mtmd.mtmd_bitmap_free(bitmap)
 
+    def _check_fit(self, chunk: int) -> None:
+        """llama.cpp would split the tile over batches in silence, and hide its later tokens from its earlier ones."""
+        count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        is_tile = mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+        if is_tile and count > self._batch and mtmd.mtmd_decode_use_non_causal(self._handle, chunk):
+            raise RequestError(
+                f"A picture takes {count:,} tokens, which this model must read in one step, and a step takes "
+                f"{self._batch:,}. Start Strata with --prefill {count} or more, or send a smaller picture."
+            )
+
     def tokens(self, picture: Picture) -> list[int]:
         """From any thread."""
         if known := self._tokens.get(picture.digest):
             return known
         with self._split(picture, counting=True) as chunks:
+            for chunk in chunks:
+                self._check_fit(chunk)
             tokens = [token for n, chunk in enumerate(chunks) for token in _chunk_tokens(chunk, _tile_id(picture, n))]
         with self._remembering:
             self._tokens[picture.digest] = tokens
