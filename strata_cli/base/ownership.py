@@ -84,14 +84,24 @@ def delete_own(path: Path, recognise: Recogniser) -> bool:
     return True
 
 
-def _first_usable(path: Path, is_usable: Callable[[Path], bool]) -> Path:
-    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in count(1))
+def make_folder(path: Path) -> None:
+    """A folder that is there will do, and so will a link to one."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise ForeignFileError(path) from None
+
+
+def first_usable(path: Path, is_usable: Callable[[Path], bool], *, keep_suffix: bool = True) -> Path:
+    """`path`, or else the first of its numbered names that will do."""
+    stem, suffix = (path.stem, path.suffix) if keep_suffix else (path.name, "")
+    names = (path.with_name(f"{stem}-{number}{suffix}") if number > 1 else path for number in count(1))
     return next(name for name in names if is_usable(name))
 
 
 def own_path(path: Path, recognise: Recogniser) -> Path:
     """Where to read and write a file: `a.json`, or if the user has one of that name, `a-2.json`, and so on."""
-    return _first_usable(path, lambda name: is_own(name, recognise) or not os.path.lexists(name))
+    return first_usable(path, lambda name: is_own(name, recognise) or not os.path.lexists(name))
 
 
 def lock_path(path: Path) -> Path:
@@ -104,4 +114,4 @@ def lock_path(path: Path) -> Path:
             return True
         return stat.S_ISREG(status.st_mode) and status.st_size == 0
 
-    return _first_usable(path, is_usable)
+    return first_usable(path, is_usable)

@@ -14,26 +14,36 @@ def _default(context: typer.Context) -> None:
 @app.command("list")
 def list_packs() -> None:
     """List the packs, and any unfinished downloads."""
-    from rich.table import Table
-
     from strata_cli.base.errors import StrataError
     from strata_cli.base.text import format_size, printable
     from strata_cli.commands.terminal import TerminalReporter, plain_console
+    from strata_cli.packs.moves import successor_of
     from strata_cli.packs.store import Store
 
-    store, reporter, table = Store(), TerminalReporter(), Table(box=None, pad_edge=False)
-    for heading in ("Name", "Size", "Architecture", "Source"):
-        table.add_column(heading, overflow="fold", no_wrap=heading != "Source")
-    problems = []
+    store, reporter, console = Store(), TerminalReporter(), plain_console()
+    headings, rows, problems = ("Name", "Size", "Architecture", "Source"), [], []
     for name in store.names():
+        if successor := successor_of(name, store):
+            problems.append(f"The file of {name} has moved, and {successor} answers to its name.")
+            continue
         try:
-            if pack := store.get(name):
-                cells = (name, format_size(pack.size), pack.manifest.architecture, pack.manifest.source)
-                table.add_row(*map(printable, cells))
-                pack.paths("model")
+            pack = store.require(name)
+            manifest = pack.manifest
+            kind = manifest.architecture if manifest.role == "chat" else f"{manifest.architecture} ({manifest.role})"
+            rows.append([printable(cell) for cell in (name, format_size(pack.size), kind, manifest.source)])
+            pack.paths("model")
         except StrataError as error:
             problems.append(str(error))
-    plain_console().print(table if table.rows else "There are no packs. `strata pack` suggests some.")
+    # The first three columns are never cut or folded. The source goes on a line of its own if there is no room for it.
+    widths = [max(len(row[column]) for row in (headings, *rows)) + 2 for column in range(3)]
+    if not rows:
+        print("There are no packs. `strata pack` suggests some.")
+    for *cells, source in [headings, *rows] if rows else []:
+        start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+        if console.is_terminal and len(start + source) > console.width:
+            print(f"{start.rstrip()}\n  {source}")
+        else:
+            print(start + source)
     for problem in problems:
         reporter.notice(problem)
     if unfinished := store.unfinished_downloads():
@@ -59,11 +69,13 @@ def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.
     """Check that a pack's files are all there and undamaged."""
     from strata_cli.base.errors import StrataError
     from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.packs.names import former_names, require_answering_name
     from strata_cli.packs.store import Store
     from strata_cli.packs.verify import verify_pack
 
     store, reporter, failed = Store(), TerminalReporter(), False
-    for each in [name] if name else store.names():
+    names = [require_answering_name(name, store)] if name else sorted(set(store.names()) - former_names(store))
+    for each in names:
         try:
             print(f"{each}: {verify_pack(store.require(each), reporter)}")
         except StrataError as error:
@@ -74,34 +86,32 @@ def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.
 
 @app.command()
 def remove(name: str) -> None:
-    """Remove a pack, and the files that Strata downloaded or made for it. Your own files stay."""
+    """Remove a pack, its cached conversations, and the files that Strata made for it. Your own files stay."""
     from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.engine.kv.deletion import forget_pack
+    from strata_cli.packs.names import require_name
     from strata_cli.packs.store import Store
 
-    reporter = TerminalReporter()
-    for path in Store().remove(name, reporter):
-        reporter.notice(f"Left {path}, which the pack doesn't list as its own.")
+    store, reporter = Store(), TerminalReporter()
+    name = require_name(name, store)
+    for path in store.remove(name, reporter):
+        reporter.notice(f"Left {path}, which Strata didn't make, or which has been changed since.")
+    forget_pack(name)
     print(f"Removed {name}.")
 
 
 @app.command()
 def clean() -> None:
-    """Delete unfinished downloads, and the prefix cache on disk. Packs and chats stay."""
-    import shutil
-    from contextlib import suppress
-
-    from strata_cli.base.text import format_size
+    """Delete unfinished downloads and conversions, and the prefix cache. Packs and chats stay."""
+    from strata_cli.base.text import format_size, printable
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.engine.kv.disk import cache_folder
+    from strata_cli.engine.kv.deletion import clean_cache
     from strata_cli.packs.store import Store
 
-    print(f"Deleted {Store().delete_downloads(TerminalReporter())} unfinished downloads.")
-    freed = 0
-    for path in cache_folder().rglob("*"):
-        with suppress(FileNotFoundError):  # a running server evicts files too
-            if path.is_file():
-                size = path.stat().st_size
-                path.unlink()
-                freed += size
-    shutil.rmtree(cache_folder(), ignore_errors=True)
-    print(f"Deleted {format_size(freed)} of the prefix cache.")
+    # First, since the rest waits for any download that is under way.
+    print(f"Deleted {format_size(clean_cache())} of the prefix cache.", flush=True)
+    deleted = Store().delete_unfinished(TerminalReporter())
+    for folder, size in deleted.items():
+        print(printable(f"Deleted {format_size(size)} of unfinished work in {folder}."))
+    if not deleted:
+        print("There are no unfinished downloads.")

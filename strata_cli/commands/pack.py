@@ -33,21 +33,23 @@ def pack(
     if source is None:
         return pack_report.recommend(packer, reporter)
     try:
-        found = packer.find(source, quant, reuse=name is None)
+        found = packer.find(source, quant, reuse=name is None, update=True)
     except ChoiceNeededError as choice:
         return pack_report.list_choices(choice.sources, reporter)
     if dry_run:
         return pack_report.preview(found, reporter)
     # Naming a quantization is asking for its download, whatever its size.
-    made = (
-        found
-        if isinstance(found, Pack)
-        else packer.build(found, name, agreed=bool(quant) or names_a_quantization(source))
-    )
+    agreed = bool(quant) or names_a_quantization(source)
+    made = found if isinstance(found, Pack) else packer.build(found, name, agreed=agreed)
     print(made.name)
-    reporter.note(f"Packed in {made.folder}. Run it with `strata chat {made.name}`.")
+    if made.manifest.role == "chat":
+        reporter.note(f"Packed in {made.folder}. Run it with `strata chat {made.name}`.")
+    else:
+        reporter.notice(f"Packed in {made.folder}. It is for {made.manifest.role}, and can't chat.")
     return None
 
 
 def names_a_quantization(source: str) -> bool:
-    return ":" in source.rpartition("/")[2] or source.lower().partition("?")[0].endswith(".gguf")
+    return ":" in source.removesuffix(":latest").rpartition("/")[2] or source.lower().partition("?")[0].endswith(
+        ".gguf"
+    )

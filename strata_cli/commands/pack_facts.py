@@ -14,6 +14,7 @@ from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompt.prompter import format_name_of
 from strata_cli.llama.parent.isolated import measured_plan
 from strata_cli.packs.manifest import Pack
+from strata_cli.packs.names import require_answering_name
 from strata_cli.packs.store import Store
 from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import ModelSpec, model_spec
@@ -23,7 +24,7 @@ def find_pack(name: str | None) -> Pack:
     store = Store()
     if not name and store.last_used_name() not in store.names():
         raise StrataError("No pack has been used yet.\nName one: `strata models` lists them.")
-    return store.require(name or store.last_used_name())
+    return store.require(require_answering_name(name or store.last_used_name(), store))
 
 
 def _architecture(spec: ModelSpec) -> str:
@@ -43,7 +44,9 @@ def _sizes(pack: Pack, spec: ModelSpec) -> str:
     parameters = f"{count / 1e9:,.1f} billion" if count >= 1e9 else f"{count / 1e6:,.1f} million"
     parts = {"experts": shape.expert_bytes, "n-gram table": shape.table_bytes, "projector": shape.projector_bytes}
     listing = ", ".join(f"{part} {format_size(size)}" for part, size in parts.items() if size)
-    on_disk = f"{format_size(pack.size)} on disk" + f" ({listing})" * bool(listing)
+    on_disk = f"{format_size(pack.size)} on disk"
+    if listing:
+        on_disk += f" ({listing})"
     return f"{parameters} parameters, {on_disk}\nEach token reads {format_size(shape.bytes_per_token)}"
 
 
@@ -71,10 +74,13 @@ def _sampling(pack: Pack, spec: ModelSpec) -> str:
 
 def describe_pack(pack: Pack) -> Iterator[tuple[str, str]]:
     """The plan comes last, since it takes a moment."""
-    spec = model_spec(pack, resolve(EngineOptions, {}))
     yield "Name", pack.name
     yield "Source", pack.manifest.source + (f" at {pack.manifest.revision[:12]}" if pack.manifest.revision else "")
     yield "Files", "\n".join(str(pack.locate(file)) for file in pack.manifest.files)
+    if pack.manifest.role != "chat":
+        yield "Architecture", f"{pack.manifest.architecture}, for {pack.manifest.role}"
+        return
+    spec = model_spec(pack, resolve(EngineOptions, {}))
     yield "Architecture", _architecture(spec)
     yield "Size", _sizes(pack, spec)
     yield "Quantization", _quantization(pack, spec)

@@ -50,7 +50,7 @@ def prefetch(arguments: list[str]) -> None:
     if name == "pack" and (text is None or given["dry_run"]):
         return
     packer, reporter = Packer(_not_built, Reporter()), _Percentages()
-    found = packer.find(text, quant)
+    found = packer.find(text, quant, update=name == "pack")
     agreed = name == "pack" and (quant or names_a_quantization(str(text)))
     if not isinstance(found, Pack) and (agreed or found.download_size() <= LARGE_DOWNLOAD_BYTES):
         with packer.store.writing(reporter):

@@ -5,7 +5,6 @@ The file gets its own name only once its SHA-256 is right.
 """
 
 import errno
-import hashlib
 import os
 import threading
 from collections.abc import Sequence
@@ -16,7 +15,9 @@ from pathlib import Path
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import require_space
 from strata_cli.base.progress import Reporter, Update
+from strata_cli.packs.digests import file_sha256
 from strata_cli.packs.hub import RemoteFile, Repository, TransientError, with_retries
+from strata_cli.packs.work_folder import WorkFolder
 
 RANGE_BYTES = 16 * 2**20  # part of the .done format: its lines are offsets of ranges this long
 _CONNECTIONS = 6
@@ -24,15 +25,6 @@ _CONNECTIONS = 6
 
 class _AbandonedError(Exception):
     """Another range has failed for good, or the user has interrupted."""
-
-
-def file_sha256(path: Path, update: Update) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(8 * 2**20):
-            digest.update(block)
-            update(file.tell())
-    return digest.hexdigest()
 
 
 class _Transfer:
@@ -46,6 +38,10 @@ class _Transfer:
         self._abandoned = threading.Event()
         self._done = self._read_journal()
         self._in_flight: dict[int, int] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [self._target.name, self._part.name, self._journal.name]
 
     def _read_journal(self) -> set[int]:
         if not (self._part.exists() and self._journal.exists()):
@@ -114,7 +110,6 @@ class _Transfer:
 
     def run(self, reporter: Reporter) -> None:
         name, size = self._file.name, self._file.size
-        self._target.parent.mkdir(parents=True, exist_ok=True)
         for last_try in (False, True):
             if self._target.exists():
                 return
@@ -137,30 +132,34 @@ class _Transfer:
     def _is_intact(self, reporter: Reporter) -> bool:
         if self._file.sha256 is None:
             return self._part.stat().st_size == self._file.size
-        with reporter.task(f"Checking {self._file.name}", self._file.size, in_bytes=True) as update:
-            return file_sha256(self._part, update) == self._file.sha256
+        return file_sha256(self._part, reporter) == self._file.sha256
+
+
+def download_folder(downloads: Path, repository: Repository, part: str) -> WorkFolder:
+    return WorkFolder.near(downloads / f"{repository.name.replace('/', '--')}--{part}--{repository.revision[:12]}")
 
 
 class Download:
     """Some files of a repository, on their way into one folder."""
 
-    def __init__(self, repository: Repository, files: Sequence[RemoteFile], folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, repository: Repository, files: Sequence[RemoteFile], folder: WorkFolder) -> None:
+        self._folder = folder
         self._name = repository.name
-        self._transfers = [_Transfer(repository, file, folder / file.name) for file in files]
+        self._transfers = [_Transfer(repository, file, folder.path / file.name) for file in files]
 
     def bytes_left(self) -> int:
         return sum(transfer.bytes_left() for transfer in self._transfers)
 
     def run(self, reporter: Reporter, extra_space: int = 0) -> None:
-        require_space(self.folder, self.bytes_left() + extra_space, self._name)
+        require_space(self._folder.path, self.bytes_left() + extra_space, self._name)
         try:
+            self._folder.claim(name for transfer in self._transfers for name in transfer.names)
             for transfer in self._transfers:
                 transfer.run(reporter)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise StrataError(
-                f"Can't write to {self.folder}: {error.strerror}.\n"
+                f"Can't write to {self._folder.path}: {error.strerror}.\n"
                 "Free some space and run the same command again; the download resumes."
             ) from None

@@ -1,7 +1,9 @@
-"""The sampling that a model's publisher recommends in generation_config.json."""
+"""The sampling and the end tokens that a model's publisher gives in generation_config.json."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from strata_cli.base.errors import StrataError
@@ -19,6 +21,12 @@ _OUR_NAMES = {
     "min_p": "min_p",
     "repetition_penalty": "repeat_penalty",
 }
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    sampling: dict[str, float] = field(default_factory=dict)  # only the values that the file sets
+    end_tokens: tuple[int, ...] = ()
 
 
 def check_sampling(values: Mapping[str, Any]) -> None:
@@ -39,13 +47,29 @@ def _sampling(config: Mapping[str, Any]) -> dict[str, float]:
     return values
 
 
-def parse_sampling(data: bytes, reporter: Reporter) -> dict[str, float]:
-    """Only the values that the file sets. The model runs without them, so a bad file is just reported."""
+def token_ids(value: object) -> tuple[int, ...]:
+    """transformers takes one id, a list of them, or null."""
+    values = value if isinstance(value, list) else [value]
+    return tuple(number for number in values if type(number) is int and number >= 0)
+
+
+def parse_generation_config(data: bytes, reporter: Reporter) -> GenerationConfig:
+    """The model runs without it, so a bad file is just reported. Bad sampling doesn't cost it its end tokens."""
+    end_tokens: tuple[int, ...] = ()
     try:
-        return _sampling(json.loads(decode_text(data, "It")))
+        config = json.loads(decode_text(data, "It"))
+        end_tokens = token_ids(config.get("eos_token_id"))
+        return GenerationConfig(_sampling(config), end_tokens)
     except StrataError as error:
         reason = str(error)
     except (ValueError, AttributeError, OverflowError, RecursionError):
         reason = "It is not a JSON object of settings, or is over 1 MiB."
     reporter.notice(f"The sampling in {NAME} is not used. {reason}")
-    return {}
+    return GenerationConfig(end_tokens=end_tokens)
+
+
+def read_generation_config(folder: Path, reporter: Reporter) -> GenerationConfig:
+    if not (path := folder / NAME).is_file():
+        return GenerationConfig()
+    with path.open("rb") as file:
+        return parse_generation_config(file.read(MAX_BYTES), reporter)

@@ -31,9 +31,6 @@ class History(BaseModel):
     def learn(self, names: Iterable[str]) -> None:
         self.digests.update(map(_digest, names))
 
-    def forget(self, name: str) -> None:
-        self.digests.discard(_digest(name))
-
 
 def _path(root: Path) -> Path:
     return own_path(root / "pack-history.json", _is_history)

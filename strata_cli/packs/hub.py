@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,7 @@ from strata_cli.packs.header import (
     MalformedHeaderError,
     parse_header,
 )
+from strata_cli.packs.manifest import Manifest
 from strata_cli.packs.shards import is_draft_head_name
 
 Result = TypeVar("Result")
@@ -32,6 +34,7 @@ _LONGEST_WAIT = 310  # the Hub counts requests in windows of five minutes
 _SHORTEST_WAIT_TOLD = 5
 _EXPIRED = (400, 401, 403, 404, 410)  # how stores refuse a signed address that is too old
 _TIMEOUT = httpx2.Timeout(60, connect=10)
+_CHECK_SECONDS = 5  # for asking whether a pack is up to date, which a start waits for
 _SAFE_NAME = re.compile(r"\w[\w.+=,@() -]{0,200}")
 
 
@@ -48,6 +51,7 @@ class RemoteFile:
     path: str
     size: int
     sha256: str | None  # the Hub knows it for large files only
+    blob_id: str | None = None  # Git's hash, which it has for every file
 
     @property
     def name(self) -> str:
@@ -71,8 +75,15 @@ class Repository:
     files: tuple[RemoteFile, ...]
     reporter: Reporter = field(default_factory=Reporter, compare=False)
     offline: Offline | None = None
+    branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     # Where the Hub has sent each file's requests. Asking it again for every range would use up its quota.
     _addresses: dict[str, str] = field(default_factory=dict, compare=False)
+
+    def is_origin_of(self, manifest: Manifest) -> bool:
+        """Whether a pack is of this commit, or of an earlier one of this branch."""
+        if manifest.source.lower() != self.name.lower():
+            return False
+        return manifest.revision == self.revision or (manifest.branch == self.branch and not manifest.replaced)
 
     def cached(self, file: RemoteFile) -> Path | None:
         """The file in the Hub's own cache, if some other tool has fetched it."""
@@ -83,12 +94,12 @@ class Repository:
     def open(self, file: RemoteFile, start: int, end: int) -> Iterator[httpx2.Response]:
         """Asks for bytes [start, end). A server that ignores ranges answers 200 with the whole file."""
         url = huggingface_hub.hf_hub_url(self.name, file.path, revision=self.revision, endpoint=_endpoint())
-        address = self._addresses.get(file.path, url)
-        with _get(address, {"Range": f"bytes={start}-{end - 1}"}) as response:
+        address, wanted = self._addresses.get(file.path, url), {"Range": f"bytes={start}-{end - 1}"}
+        with ExitStack() as requests:
+            response = requests.enter_context(_get(address, wanted))
             if address != url and response.status_code in _EXPIRED:
-                with _get(url, {}) as fresh:  # with no range, in case the signature would cover it
-                    self._accept(file, fresh)
-                raise TransientError(f"HTTP {response.status_code}")
+                requests.close()
+                response = requests.enter_context(_get(url, wanted))  # with no range, the Hub refuses the largest files
             self._accept(file, response)
             sent = response.headers.get("Content-Range", "")
             if response.status_code == 206 and not sent.startswith(f"bytes {start}-"):
@@ -136,11 +147,32 @@ def _endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
 
+def _session() -> httpx2.Client:
+    """It is made on first use, from the environment's proxies and certificates."""
+    try:
+        return huggingface_hub.get_session()
+    except ImportError:
+        raise StrataError(
+            "A SOCKS proxy is set, and the package that speaks to one is missing.\n"
+            f"Run `{sys.executable} -m pip install socksio`, or unset ALL_PROXY and HTTPS_PROXY."
+        ) from None
+    except (ValueError, httpx2.InvalidURL):  # not quoted, since the address may hold a password
+        raise StrataError(
+            "The proxy's address in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY, or a host in NO_PROXY, can't be used.\n"
+            "Start the address with http://, https:// or socks5://, or unset it."
+        ) from None
+    except OSError as error:
+        raise StrataError(
+            f"Can't load the certificates that SSL_CERT_FILE or SSL_CERT_DIR names: {error.strerror or error}.\n"
+            "Correct the path, or unset the variable."
+        ) from None
+
+
 def _get(url: str, headers: dict[str, str]) -> AbstractContextManager[httpx2.Response]:
     headers = {**headers, "Accept-Encoding": "identity"}
     if url.startswith(f"{_endpoint()}/") and (token := huggingface_hub.get_token()):
         headers["Authorization"] = f"Bearer {token}"  # httpx drops it on a redirect to another origin
-    return huggingface_hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT)
+    return _session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT)
 
 
 def _seconds_to_wait(response: httpx2.Response) -> int:
@@ -164,6 +196,18 @@ def _status_error(repository: str, response: httpx2.Response) -> Exception:
         )
     if code == "RevisionNotFound":
         return StrataError(f"{repository} has no such branch or commit. Pass just {repository} for the newest.")
+    if status == 402:
+        return StrataError(
+            f"The Hub asks for payment before it sends {repository} (HTTP 402): an account is past a quota.\n"
+            f"Check yours at {_endpoint()}/settings/billing. If it is in order, the limit is the publisher's."
+        )
+    if status == 403:
+        return StrataError(
+            f"Access to {repository} is forbidden (HTTP 403).\n"
+            "Check that HF_TOKEN may read this repository, and that no proxy or firewall blocks the Hub's downloads."
+        )
+    if status not in (401, 404):  # the Hub gives both for a repository that is missing or private
+        return StrataError(f"The Hub refused a request for {repository} (HTTP {status}).\nSee its page there.")
     return StrataError(
         f"The Hub has no repository {repository} that you can read (HTTP {status}).\n"
         "Check the spelling. If it is private, set HF_TOKEN."
@@ -198,24 +242,42 @@ def _is_safe(path: str) -> bool:
     return all(_SAFE_NAME.fullmatch(part) for part in path.split("/"))
 
 
-def _list_remote(name: str, revision: str | None, reporter: Reporter) -> Repository:
-    api = huggingface_hub.HfApi(endpoint=_endpoint())
+@contextmanager
+def _api(name: str) -> Iterator[huggingface_hub.HfApi]:
+    """The Hub's client, with its errors turned into ours."""
+    _session()
     try:
-        commit = api.model_info(name, revision=revision, timeout=20).sha or ""
-        if not re.fullmatch(r"[0-9a-f]{40}", commit):
-            raise ValueError("no commit")
-        files = tuple(
-            RemoteFile(entry.path, int(entry.size), entry.lfs.sha256 if entry.lfs else None)
-            for entry in api.list_repo_tree(name, recursive=True, revision=commit)
-            if isinstance(entry, huggingface_hub.RepoFile) and _is_safe(entry.path)
-        )
+        yield huggingface_hub.HfApi(endpoint=_endpoint())
     except hub_errors.HfHubHTTPError as error:
         raise _status_error(name, error.response) from None
     except hub_errors.HFValidationError:
         raise StrataError(f"{name} is not a valid repository name. Pass it as org/repo.") from None
     except (ValueError, KeyError, TypeError):
         raise TransientError("the answer is not a listing of files") from None
-    return Repository(name, commit, files, reporter)
+
+
+def _commit_of(name: str, revision: str | None, timeout: float) -> str:
+    with _api(name) as api:
+        commit = api.model_info(name, revision=revision, timeout=timeout).sha or ""
+        if not re.fullmatch(r"[0-9a-f]{40}", commit):
+            raise ValueError("no commit")
+    return commit
+
+
+def newest_commit(name: str, revision: str | None) -> str:
+    """One quick request, with no retries."""
+    return with_retries(f"get {name}", lambda: _commit_of(name, revision, _CHECK_SECONDS), Reporter(), ())
+
+
+def _list_remote(name: str, revision: str | None, reporter: Reporter) -> Repository:
+    commit = _commit_of(name, revision, 20)
+    with _api(name) as api:
+        files = tuple(
+            RemoteFile(entry.path, int(entry.size), entry.lfs.sha256 if entry.lfs else None, entry.blob_id)
+            for entry in api.list_repo_tree(name, recursive=True, revision=commit)
+            if isinstance(entry, huggingface_hub.RepoFile) and _is_safe(entry.path)
+        )
+    return Repository(name, commit, files, reporter, branch=revision)
 
 
 def _absent_from_cache(name: str, folder: Path) -> tuple[str, ...] | None:
@@ -235,7 +297,8 @@ def _list_cached(name: str, revision: str | None, reporter: Reporter, reason: st
         return None
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = (RemoteFile(inner, path.stat().st_size, None) for inner, path in paths.items() if _is_safe(inner))
-    return Repository(name, folder.name, tuple(files), reporter, Offline(reason, _absent_from_cache(name, folder)))
+    offline = Offline(reason, _absent_from_cache(name, folder))
+    return Repository(name, folder.name, tuple(files), reporter, offline, branch=revision)
 
 
 def open_repository(name: str, revision: str | None, reporter: Reporter) -> Repository:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.files import read_text, write_atomically
+from strata_cli.base.ownership import is_own, json_starting_with
+from strata_cli.packs.convert.files import checkpoint_files
 from strata_cli.packs.generation_config import check_sampling
+from strata_cli.packs.roles import PackRole, role_of
 from strata_cli.packs.shards import ShardSet, open_shards
 
 FORMAT = 1
@@ -19,6 +22,11 @@ MANIFEST_NAME = "pack.json"
 PROFILE_NAME = "profile.json"
 
 Role = Literal["model", "projector", "draft"]
+
+is_profile = json_starting_with("format", "model", "counts")
+_starts_as_manifest = json_starting_with("format", "source")
+_MANIFEST_START = b'{\n  "format": 1,\n  "source":'
+_ROLE_WORDS = {"chat": "a chat model", "embedding": "an embedding model", "reranking": "a reranking model"}
 
 
 class PackFile(BaseModel, frozen=True):
@@ -37,16 +45,42 @@ def stamp_from(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def stamps_of(paths: Iterable[Path]) -> dict[str, Stamp]:
+    return {str(path): stamp_from(path.stat()) for path in paths}
+
+
+def is_manifest(start: bytes) -> bool:
+    """True also of one that is damaged further on, or cut short."""
+    return _starts_as_manifest(start) or (bool(start) and _MANIFEST_START.startswith(start))
+
+
 class Manifest(BaseModel, frozen=True):
     format: int = FORMAT
     source: str  # an absolute path, or a Hub repository
     revision: str | None = None
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
+    with_companions: bool = False  # the source's folder was asked for, with any projector and head that it holds
+    replaced: bool = False  # by a pack of the same source, after that changed
     architecture: str
+    role: PackRole = "chat"
     files: tuple[PackFile, ...]
     sampling: dict[str, int | float] = {}  # from the publisher's generation_config.json
+    end_tokens: tuple[int, ...] = ()  # from there too
     stamps: dict[str, Stamp] = {}  # of a local source's files when it was packed, by path
+
+    @property
+    def is_of_folder(self) -> bool:
+        """Whether a local GGUF was packed by its folder. Older manifests show it only by a projector or a head."""
+        is_local_gguf = self.source == self.files[0].path
+        return is_local_gguf and (self.with_companions or any(file.role != "model" for file in self.files))
+
+    @property
+    def local_source(self) -> Path | None:
+        """The file or folder that was asked for. None for a Hub repository."""
+        if not os.path.isabs(self.source):
+            return None
+        return Path(self.source).parent if self.is_of_folder else Path(self.source)
 
     def describes(self, file: PackFile, status: os.stat_result) -> bool:
         """Whether a file is as it was when it was packed, as far as can be told without reading it."""
@@ -54,7 +88,7 @@ class Manifest(BaseModel, frozen=True):
         return status.st_size == file.size and self.stamps.get(file.path, stamp) == stamp
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / MANIFEST_NAME, self.model_dump_json(indent=2) + "\n")
+        write_atomically(folder / MANIFEST_NAME, json.dumps(self.model_dump(), indent=2) + "\n")
 
 
 @dataclass(frozen=True)
@@ -87,13 +121,63 @@ class Pack:
     def paths(self, role: Role) -> list[Path]:
         return [self.locate(file) for file in self.manifest.files if file.role == role]
 
-    def shards(self) -> ShardSet:
-        return open_shards(self.paths("model")[0])
+    def shards(self, role: PackRole = "chat") -> ShardSet:
+        """The weights, for use in this role. The files decide, since they may have changed since they were packed."""
+        shards = open_shards(self.paths("model")[0])
+        if (actual := role_of(shards.headers)) != role:
+            raise StrataError(
+                f"{self.name} is {_ROLE_WORDS[actual]}, and {_ROLE_WORDS[role]} is needed here.\n"
+                "Name another: `strata models` lists them, and `strata pack` suggests some."
+            )
+        return shards
+
+    def is_behind_checkpoint(self) -> bool:
+        """Whether it is a conversion of a folder that is known to have changed since."""
+        folder = self.manifest.local_source
+        if not (folder and self.manifest.quant and self.manifest.stamps) or self.manifest.replaced:
+            return False
+        try:
+            return stamps_of(checkpoint_files(folder)) != self.manifest.stamps
+        except OSError:  # a pack outlives its checkpoint
+            return False
+
+    def is_untouched(self, file: PackFile) -> bool:
+        """Whether a file has the size on record, and has not been written since the manifest was."""
+        try:
+            status, manifest_status = (self.folder / file.path).stat(), (self.folder / MANIFEST_NAME).stat()
+        except OSError:
+            return False
+        return status.st_size == file.size and status.st_mtime_ns <= manifest_status.st_mtime_ns
+
+    def untouched_files(self) -> dict[str | None, Path]:
+        """By SHA-256, for those that have one."""
+        files = (file for file in self.manifest.files if file.sha256 and self.is_untouched(file))
+        return {file.sha256: self.folder / file.path for file in files}
+
+
+def holds_pack(folder: Path) -> bool:
+    """Other programs also have files called pack.json."""
+    if is_own(folder / MANIFEST_NAME, is_manifest):
+        return True
+    try:
+        read_pack(folder)
+    except StrataError:
+        return False
+    return True
+
+
+def _damaged(path: Path) -> StrataError:
+    if is_own(path, is_manifest):
+        return StrataError(
+            f"{path} is damaged.\nRun `strata models remove {path.parent.name}` and pack the model again."
+        )
+    return StrataError(
+        f"{path} is damaged, or is not Strata's.\nIf it was a pack, delete its folder and pack the model again."
+    )
 
 
 def read_pack(folder: Path) -> Pack:
     path = folder / MANIFEST_NAME
-    damaged = StrataError(f"{path} is damaged.\nRun `strata models remove {folder.name}` and pack the model again.")
     try:
         stored = json.loads(read_text(path, 2**20))
         if stored["format"] > FORMAT:
@@ -101,7 +185,7 @@ def read_pack(folder: Path) -> Pack:
         manifest = Manifest.model_validate(stored)
         check_sampling(manifest.sampling)
     except (ValueError, KeyError, TypeError, RecursionError, ValidationError, RequestError):
-        raise damaged from None
+        raise _damaged(path) from None
     if not any(file.role == "model" for file in manifest.files):
-        raise damaged
+        raise _damaged(path)
     return Pack(folder, manifest)

@@ -1,26 +1,11 @@
 """Tells a file that has been moved from another that only shares its name."""
 
-import hashlib
 import os
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.manifest import MANIFEST_NAME, Pack, PackFile
 from strata_cli.packs.store import Store
-
-_SAMPLES = 256
-_SAMPLE_BYTES = 2**16
-
-
-def sample_digest(path: Path) -> str:
-    """A hash of 16 MiB, taken evenly from all over a file. It tells two models apart, but can't show damage."""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _weights(pack: Pack) -> list[PackFile]:

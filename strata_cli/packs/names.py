@@ -11,7 +11,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.packs.catalogue import SHORT_NAMES
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.moves import successor_of
-from strata_cli.packs.reference import HubReference, parse_hub_reference, unknown_name_advice
+from strata_cli.packs.reference import HubReference, existing_path, parse_hub_reference, unknown_name_advice
 from strata_cli.packs.store import Store
 
 _LONGEST_NAME = 4096  # as a path may be
@@ -33,12 +33,34 @@ def resolve_name(text: str, store: Store) -> str | None:
 
 def require_name(text: str, store: Store) -> str:
     """For a command that acts on a pack itself. It makes no choice among several, and doesn't follow a moved file."""
-    names = names_meant(text, store)
-    if not names:
-        raise StrataError(f"There is no pack called {text}.\n{unknown_name_advice(text, store.names())}")
+    names = _typed_names(text, store)
     if len(names) > 1:
         raise _ambiguous(text, names)
     return names[0]
+
+
+def require_answering_name(text: str, store: Store) -> str:
+    """As `resolve_name`, for a command: a path may be relative, and a name that means nothing is an error."""
+    name = choose_among(text, _typed_names(text, store), store)
+    return successor_of(name, store) or name
+
+
+def _typed_names(text: str, store: Store) -> list[str]:
+    path = None if pack_named(text, store) else existing_path(text)
+    if names := (path and names_meant(str(path), store)) or names_meant(text, store):
+        return names
+    raise StrataError(f"There is no pack called {text}.\n{unknown_name_advice(text, store.names())}")
+
+
+def _without_tag(text: str) -> str:
+    name = text.strip()
+    return name[: -len(":latest")] if name.lower().endswith(":latest") else name
+
+
+def pack_named(text: str, store: Store) -> str | None:
+    """The pack whose own name this is."""
+    name = _without_tag(text).lower()
+    return name if store.has(name) else None
 
 
 def former_names(store: Store) -> frozenset[str]:
@@ -48,9 +70,7 @@ def former_names(store: Store) -> frozenset[str]:
 
 def names_meant(text: str, store: Store) -> list[str]:
     """Every pack that `text` may mean. Raises UnavailableModelError if it means a model that has none."""
-    name = text.strip()
-    if name.lower().endswith(":latest"):
-        name = name[: -len(":latest")]
+    name = _without_tag(text)
     if not name or len(name) > _LONGEST_NAME:
         return []
     if store.has(name):
@@ -82,6 +102,8 @@ def packs_made_from(origin: str, quant: str | None, store: Store) -> list[Pack]:
     """`origin` is a repository or an absolute path. With no `quant`, any will do."""
 
     def fits(pack: Pack) -> bool:
+        if pack.manifest.replaced:
+            return False
         source, made = pack.manifest.source, (pack.manifest.quant or "").upper()
         same_source = source == origin or (pack.manifest.revision is not None and source.lower() == origin.lower())
         return same_source and (quant is None or made in (quant.upper(), f"UD-{quant.upper()}"))
@@ -89,6 +111,10 @@ def packs_made_from(origin: str, quant: str | None, store: Store) -> list[Pack]:
     packs = list(filter(fits, store.readable()))
     exact = [pack for pack in packs if quant and (pack.manifest.quant or "").upper() == quant.upper()]
     return exact or packs
+
+
+def packs_of_reference(reference: HubReference, store: Store) -> list[Pack]:
+    return [pack for pack in packs_made_from(reference.repository, reference.quant, store) if reference.fits(pack)]
 
 
 def _hub_reference(name: str) -> HubReference | None:
@@ -99,12 +125,23 @@ def _hub_reference(name: str) -> HubReference | None:
 
 
 def _packs_at(path: Path, store: Store) -> list[Pack]:
-    return [pack for pack in store.readable() if str(path) in (str(pack.folder), pack.manifest.source)]
+    packs = store.readable()
+    if own := [pack for pack in packs if pack.folder == path]:
+        return own
+    packs = [pack for pack in packs if not pack.manifest.replaced]
+    made = [pack for pack in packs if pack.manifest.local_source == path]
+    made = made or [pack for pack in packs if pack.manifest.source == str(path)]
+    current = [pack for pack in made if not pack.is_behind_checkpoint()]
+    if made and not current:
+        raise UnavailableModelError(
+            f"{path} has changed since it was packed as {made[0].name}.\n"
+            f"Run `strata pack {made[0].name}`, or ask for the earlier weights by that name."
+        )
+    return current
 
 
 def _packs_of_repository(name: str, reference: HubReference, store: Store) -> list[Pack]:
-    packs = [pack for pack in packs_made_from(reference.repository, reference.quant, store) if reference.fits(pack)]
-    if packs:
+    if packs := packs_of_reference(reference, store):
         return packs
     if others := packs_made_from(reference.repository, None, store):
         raise UnavailableModelError(

@@ -1,22 +1,22 @@
-"""From what the user typed to a pack, making it if need be."""
+"""From what the user typed to a pack of that source as it is now, making the pack if need be."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size
 from strata_cli.packs.catalogue import STARTER_MODEL
-from strata_cli.packs.manifest import MANIFEST_NAME, Pack, read_pack
-from strata_cli.packs.reference import HubReference, parse_reference
-from strata_cli.packs.shards import find_model_file, shard_names
+from strata_cli.packs.local_gguf import LocalGguf
+from strata_cli.packs.manifest import Pack, holds_pack, read_pack
+from strata_cli.packs.names import choose_among, pack_named, packs_made_from, packs_of_reference, resolve_name
+from strata_cli.packs.reference import HubReference, existing_path, parse_reference
+from strata_cli.packs.shards import find_model_file
+from strata_cli.packs.sources import Quantize, Source, Workshop
 from strata_cli.packs.store import Store, check_name
 
-# Sources bring in the Hub client and numpy, which a model that is already packed shouldn't wait for.
-if TYPE_CHECKING:
-    from strata_cli.packs.sources import Quantize, Source
+# The Hub's client and numpy are imported where they are needed: a model that is already packed shouldn't wait for them.
 
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
 
@@ -24,15 +24,35 @@ LARGE_DOWNLOAD_BYTES = 5 * 10**9
 class ChoiceNeededError(StrataError):
     """A repository has several quantizations, and none was named."""
 
-    def __init__(self, repository: str, sources: "list[Source]") -> None:
+    def __init__(self, repository: str, sources: list[Source]) -> None:
         listing = "".join(f"\n  {repository}:{source.quant}  ({format_size(source.size)})" for source in sources)
         super().__init__(f"{repository} comes in several sizes. Choose one:{listing}")
         self.sources = sources
 
 
+def _holds_model(path: Path) -> bool:
+    if path.is_dir():
+        return any(path.glob("*.gguf")) or any(path.glob("*.safetensors"))
+    return path.suffix.lower() == ".gguf"
+
+
+def _local_source(path: Path, quant: str | None) -> Source:
+    file = find_model_file(path) if path.is_dir() else path
+    if file is None:
+        from strata_cli.packs.checkpoints import LocalSafetensors
+
+        return LocalSafetensors(path, quant)
+    if quant:
+        raise StrataError(
+            f"{file} is already a GGUF, and Strata uses it as it is.\n"
+            "Leave out --quant, or pack the model's safetensors."
+        )
+    return LocalGguf(file, with_companions=path.is_dir())
+
+
 class Packer:
     def __init__(
-        self, quantize: "Quantize", reporter: Reporter, best_size: "Callable[[Sequence[Source]], Source] | None" = None
+        self, quantize: Quantize, reporter: Reporter, best_size: Callable[[Sequence[Source]], Source] | None = None
     ) -> None:
         """`best_size` chooses for a short name. It is passed in because planning lives a layer up."""
         self._best_size = best_size
@@ -40,52 +60,113 @@ class Packer:
         self._quantize = quantize
         self._reporter = reporter
 
-    def find(self, text: str | None, quant: str | None = None, *, reuse: bool = True) -> "Pack | Source":
-        """The pack that `text` names, or else what to make it from. With `reuse`, any pack of that source will do."""
+    def find(
+        self, text: str | None, quant: str | None = None, *, reuse: bool = True, update: bool = False
+    ) -> Pack | Source:
+        """The pack that `text` means, or else what to make it from. Without `reuse`, always the source.
+
+        A path or a repository means its weights as they are now. A pack's name or a short name means the pack as it
+        stands, unless `update` is set.
+        """
         if text is None:
-            return self.store.get(self.store.last_used_name()) or self.find(STARTER_MODEL)
-        if pack := self.store.get(text):
-            if quant is None and reuse:
-                return pack
-            text, quant = pack.manifest.source, quant or pack.manifest.quant
-        reference = parse_reference(text, self.store.names())
-        if isinstance(reference, Path):
-            return self._find_local(reference, quant, reuse)
-        if quant and reference.quant and quant.upper() != reference.quant.upper():
-            raise StrataError(f"{text} and --quant {quant} disagree. Give just one of them.")
-        reference = replace(reference, quant=quant or reference.quant)
-        if reuse and not reference.revision and (pack := self._made_from(reference.repository, reference.quant)):
-            return pack
-        return self._find_remote(reference)
+            if self.store.has(last := self.store.last_used_name()):
+                return self._as_it_stands(last)
+            return self._find_on_hub(HubReference(STARTER_MODEL, is_short=True), reuse=True, update=False)
+        if not (name := pack_named(text, self.store)):
+            reference = parse_reference(text, self.store.names())
+            if isinstance(reference, Path):
+                return self._find_local(reference, quant, reuse, update)
+            if quant and reference.quant and quant.upper() != reference.quant.upper():
+                raise StrataError(f"{text} and --quant {quant} disagree. Give just one of them.")
+            return self._find_on_hub(replace(reference, quant=quant or reference.quant), reuse, update)
+        pack, path = self.store.require(name), existing_path(text)
+        if path and path != pack.folder and _holds_model(path):
+            if path != pack.manifest.local_source:
+                raise StrataError(
+                    f"{text} is both a pack, of {pack.manifest.source}, and a model here, {path}.\n"
+                    f"Write {name}:latest for the pack, or ./{text} for the other."
+                )
+            update = True
+        if reuse and not (update or quant):
+            return self._as_it_stands(name)
+        return self._from_source_of(pack, quant, reuse)
 
-    def _made_from(self, origin: str, quant: str | None) -> Pack | None:
-        def fits(pack: Pack) -> bool:
-            source, made = pack.manifest.source, (pack.manifest.quant or "").upper()
-            same_source = source == origin or (pack.manifest.revision is not None and source.lower() == origin.lower())
-            return same_source and (quant is None or made in (quant.upper(), f"UD-{quant.upper()}"))
-
-        last = self.store.last_used_name()
-        return min(filter(fits, self.store.readable()), key=lambda pack: pack.name != last, default=None)
-
-    def _find_local(self, path: Path, quant: str | None, reuse: bool) -> "Pack | Source":
-        if (path / MANIFEST_NAME).is_file():
-            return read_pack(path)
-        file = find_model_file(path) if path.is_dir() else path
-        if file and quant:
-            raise StrataError(
-                f"{file} is already a GGUF, and Strata uses it as it is.\n"
-                "Leave out --quant, or pack the model's safetensors."
+    def _as_it_stands(self, name: str) -> Pack:
+        pack = self.store.require(resolve_name(name, self.store) or name)
+        if pack.is_behind_checkpoint():
+            self._reporter.notice(
+                f"{pack.manifest.source} has changed since it was packed as {pack.name}. "
+                f"`strata pack {pack.name}` converts it again."
             )
-        origin = file.with_name(shard_names(file.name)[0]) if file else path
-        if reuse and (pack := self._made_from(str(origin), quant)):
+        return pack
+
+    def _from_source_of(self, pack: Pack, quant: str | None, reuse: bool) -> Pack | Source:
+        manifest = pack.manifest
+        is_same_pack = reuse and (quant is None or quant.upper() == (manifest.quant or "").upper())
+        if is_same_pack and manifest.replaced:
             return pack
-        from strata_cli.packs.sources import LocalGguf, LocalSafetensors
+        if not (path := manifest.local_source):
+            reference = HubReference(manifest.source, quant or manifest.quant, manifest.branch)
+            return (
+                self._check_hub(pack, reference) if is_same_pack else self._find_on_hub(reference, reuse, update=True)
+            )
+        if not path.exists():
+            if is_same_pack:
+                return self._as_it_stands(pack.name)
+            raise StrataError(f"{pack.name} was made from {path}, which is gone.\nPass the model's path.")
+        source = _local_source(path, quant or manifest.quant)
+        return self._pack_or(source, pack.name if is_same_pack else None) if reuse else source
 
-        if file is None:
-            return LocalSafetensors(path, quant)
-        return LocalGguf(file, with_companions=path.is_dir())
+    def _pack_or(self, source: Source, name: str | None = None) -> Pack | Source:
+        """The pack of the source as it is now, or else the source, with its `earlier` pack set if it has one."""
+        last = self.store.last_used_name()
+        packs = [pack for pack in self.store.readable() if name in (None, pack.name) and source.is_origin_of(pack)]
+        packs.sort(key=lambda pack: pack.name != last)
+        source.earlier = next(iter(packs), None)
+        return next(filter(source.is_unchanged_since, packs), source)
 
-    def _find_remote(self, reference: HubReference) -> "Source":
+    def _find_local(self, path: Path, quant: str | None, reuse: bool, update: bool) -> Pack | Source:
+        if holds_pack(path):
+            return read_pack(path)
+        source = _local_source(path, quant)
+        if not reuse:
+            return source
+        if source.quant and not (quant or update):  # to run a checkpoint, the quantization that it has been given
+            made = {pack.name: pack.manifest.quant for pack in packs_made_from(source.origin, None, self.store)}
+            if made and (self.store.last_used_name() in made or source.quant not in made.values()):
+                source = _local_source(path, made[choose_among(str(path), list(made), self.store)])
+        return self._pack_or(source)
+
+    def _find_on_hub(self, reference: HubReference, reuse: bool, update: bool) -> Pack | Source:
+        packs = packs_of_reference(reference, self.store) if reuse else []
+        if not packs or (update and not reference.quant and len({pack.manifest.quant for pack in packs}) > 1):
+            source = self._remote_source(reference)
+            return self._pack_or(source) if reuse else source
+        pack = self.store.require(choose_among(reference.repository, [pack.name for pack in packs], self.store))
+        if reference.is_short and not update:
+            return pack
+        return self._check_hub(pack, replace(reference, quant=reference.quant or pack.manifest.quant))
+
+    def _check_hub(self, pack: Pack, reference: HubReference) -> Pack | Source:
+        """The pack, unless the Hub now has other files for the reference."""
+        manifest = pack.manifest
+        if reference.revision != manifest.revision:  # a commit never changes
+            from strata_cli.packs.hub import newest_commit
+
+            try:
+                commit = newest_commit(reference.repository, reference.revision)
+            except StrataError as error:
+                cause = str(error).partition("\n")[0]
+                self._reporter.notice(f"{cause} Using {pack.name}, without checking for a newer revision.")
+                return pack
+            # Q4_K_M stands for a pack of UD-Q4_K_M only if the repository has no plain Q4_K_M.
+            is_exact = (reference.quant or "").upper() == (manifest.quant or "").upper()
+            if commit != manifest.revision or not is_exact:
+                source = self._remote_source(reference)
+                return self._pack_or(source, pack.name if source.is_origin_of(pack) else None)
+        return pack
+
+    def _remote_source(self, reference: HubReference) -> Source:
         from strata_cli.packs.remote import find_sizes
 
         sizes = find_sizes(reference, self.store.downloads, self._reporter)
@@ -101,26 +182,39 @@ class Packer:
         )
         return best
 
-    def build(self, source: "Source", name: str | None = None, *, agreed: bool = False) -> Pack:
-        """Makes the pack. Unless the user has `agreed`, a large download is asked about first."""
-        from strata_cli.packs.sources import Workshop
-
-        name = name and check_name(name)
-        size = source.download_size()
-        question = f"Download {format_size(size)} for {source.title}?"
-        if size > LARGE_DOWNLOAD_BYTES and not agreed and not self._reporter.confirm(question):
+    def _ask_before_download(self, source: Source) -> None:
+        if (size := source.download_size()) <= LARGE_DOWNLOAD_BYTES:
+            return
+        what, otherwise = source.title, ""
+        if source.earlier:
+            what, otherwise = f"a new revision of {what}", f" To run the one that you have, name {source.earlier.name}."
+        if not self._reporter.confirm(f"Download {format_size(size)} for {what}?"):
             raise StrataError(
-                f"{source.title} is a download of {format_size(size)}, which was not started.\n"
-                f"To start it, run `strata pack {source.origin}:{source.quant}`."
+                f"The download of {format_size(size)} for {what} was not started.\n"
+                f"To start it, run `strata pack {source.origin}:{source.quant}`.{otherwise}"
             )
+
+    def build(self, source: Source, name: str | None = None, *, agreed: bool = False) -> Pack:
+        """Makes the pack. Unless the user has `agreed`, a large download is asked about first."""
+        if name:
+            name = check_name(name)
+            if isinstance(found := self._pack_or(source, name), Pack):
+                return found
+        elif source.earlier:
+            name = source.earlier.name
+        if not agreed:
+            self._ask_before_download(source)
         with self.store.writing(self._reporter) as staging:
             # Another process may have made it while this one waited for its turn.
-            existing = self.store.get(name) if name else self._made_from(source.origin, source.quant)
-            if existing and (existing.manifest.source, existing.manifest.quant) == (source.origin, source.quant):
-                return existing
-            if name and self.store.free_name(name) != name:
+            if isinstance(found := self._pack_or(source, name), Pack):
+                return found
+            if source.earlier:
+                self._reporter.notice(f"{source.origin} may have changed since {source.earlier.name} was packed.")
+            elif name and self.store.free_name(name) != name:
                 raise StrataError(f"The name {name} is taken.\nChoose another, or run `strata models remove {name}`.")
             folder, manifest = source.build(Workshop(staging, self._reporter, self._quantize))
+            if source.earlier:
+                return self.store.replace(source.earlier, folder, manifest, self._reporter)
             return self.store.publish(folder, name or self.store.free_name(source.title), manifest)
 
     def obtain(self, text: str | None) -> Pack:

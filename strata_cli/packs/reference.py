@@ -55,6 +55,7 @@ def _parse_address(text: str) -> HubReference:
 
 def parse_hub_reference(text: str) -> HubReference | None:
     """A short name, org/repo or an address on the Hub."""
+    text = text.removesuffix(":latest")
     if "://" in text or text.lower().startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
         return _parse_address(text)
     name, _, quant = text.partition(":")

@@ -4,11 +4,13 @@ from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
-from strata_cli.packs.convert.converter import is_needed
+from strata_cli.packs.checkpoints import HubSafetensors
+from strata_cli.packs.convert.files import is_needed
 from strata_cli.packs.hub import Offline, Repository, open_repository
+from strata_cli.packs.hub_gguf import HubGguf
 from strata_cli.packs.reference import HubReference
 from strata_cli.packs.shards import is_draft_head_name, is_projector_name, shard_names
-from strata_cli.packs.sources import HubGguf, HubSafetensors, Source
+from strata_cli.packs.sources import Source
 from strata_cli.packs.variants import Variant, choose_variant, list_variants
 
 _ALWAYS_NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -16,7 +18,7 @@ _ALWAYS_NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 def find_sizes(reference: HubReference, downloads: Path, reporter: Reporter) -> list[Source]:
     """Smallest first. There are several only if the reference leaves a choice."""
-    repository = open_repository(reference.repository, reference.revision, reporter)
+    repository = open_repository(reference.repository, reference.branch, reporter)
     variants = list_variants(repository)
     if offline := repository.offline:
         if lack := _what_the_cache_lacks(repository, offline, variants, reference):
@@ -24,6 +26,11 @@ def find_sizes(reference: HubReference, downloads: Path, reporter: Reporter) -> 
             raise StrataError(f"{cause}\nThe Hub's cache has only part of it, and lacks {lack}.\n{advice}")
         reporter.notice(_offline_notice(offline, variants))
     if not variants:
+        if reference.path and not is_needed(reference.path):
+            raise StrataError(
+                f"Strata converts only the model at the top of {repository.name}, and not {reference.path}.\n"
+                "Download that folder, and pass its path."
+            )
         return [HubSafetensors(repository, reference.quant, downloads)]
     chosen = choose_variant(repository.name, variants, reference.quant, reference.path)
     return [HubGguf(repository, variant, downloads) for variant in ([chosen] if chosen else variants)]

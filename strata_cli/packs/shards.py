@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.header import Header, TensorInfo, read_header
+from strata_cli.packs.roles import why_unusable
 
 _SHARD = re.compile(
     r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf|\.safetensors)", re.IGNORECASE
@@ -73,11 +74,20 @@ def _refuse_piece(path: Path) -> None:
         )
 
 
+def _holds_no_model(path: Path) -> bool:
+    try:
+        return why_unusable(read_header(path)) is not None
+    except StrataError:  # it may be the model that is meant, and damaged
+        return False
+
+
 def find_model_file(folder: Path) -> Path | None:
     """A file of the one GGUF model in a folder, or None if it has none."""
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     ggufs = [path for path in files if path.suffix.lower() == ".gguf"]
     models = {shard_names(p.name)[0]: p for p in ggufs if is_model_name(p.name)}
+    if len(models) > 1:
+        models = {name: path for name, path in models.items() if not _holds_no_model(path)}
     if len(models) > 1:
         raise StrataError(f"{folder} holds several models. Pass one of them:\n  " + "\n  ".join(models))
     pieces = (path for path in files if _PIECE.fullmatch(path.name))
@@ -113,8 +123,8 @@ def open_shards(path: Path) -> ShardSet:
             raise StrataError(f"Shard {number} of {len(paths)} is missing: {shard}\nPut it next to the others.")
     headers = [read_header(shard) for shard in paths]
     _check_belong_together(paths, headers)
-    if headers[0].architecture == "clip":
-        raise StrataError(f"{path} is a vision projector, not a model.\nPass the model, and this file as --mmproj.")
+    if reason := why_unusable(headers[0]):
+        raise StrataError(f"{path} is {reason}")
     if headers[0].architecture in DRAFT_ARCHITECTURES:
         raise StrataError(f"{path} is a draft head, not a model.\nPass the model that it was made for.")
     if not headers[0].architecture or not any(header.tensors for header in headers):

@@ -1,7 +1,7 @@
 """The folder of packs. A pack appears in it whole, by one rename, or not at all."""
 
+import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -10,11 +10,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
+from strata_cli.base.ownership import delete_own, is_plain_file, is_plain_folder, lock_path, make_folder
 from strata_cli.base.progress import Reporter
+from strata_cli.base.text import format_size
+from strata_cli.packs.digests import file_sha256
 from strata_cli.packs.history import changing_history, read_history
-from strata_cli.packs.manifest import MANIFEST_NAME, PROFILE_NAME, Manifest, Pack, read_pack
+from strata_cli.packs.leftovers import leftover_conversion
+from strata_cli.packs.manifest import MANIFEST_NAME, PROFILE_NAME, Manifest, Pack, holds_pack, is_profile, read_pack
+from strata_cli.packs.work_folder import INVENTORY_NAME, WorkFolder, is_inventory, work_folders
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,94}[a-z0-9])?")
 
@@ -28,15 +32,30 @@ def check_name(name: str) -> str:
     return name.lower()
 
 
+def _files_made_for(pack: Pack, reporter: Reporter) -> list[Path]:
+    """The files in its folder that still hold what Strata wrote. The user may have put their own in one's place."""
+    made = []
+    for file in pack.manifest.files:
+        path = pack.folder / file.path
+        if path.name != file.path or not is_plain_file(path) or path.stat().st_size != file.size:
+            continue
+        if pack.is_untouched(file) or file_sha256(path, reporter) == file.sha256:
+            made.append(path)
+    return made
+
+
+def _own_hashes(manifest: Manifest) -> dict[str, str | None]:
+    return {file.path: file.sha256 for file in manifest.files if not os.path.isabs(file.path)}
+
+
 class Store:
     def __init__(self) -> None:
         self._root = data_folder()
         self._packs = self._root / "packs"
-        self._staging = self._root / "staging"
         self.downloads = self._root / "downloads"
 
     def names(self) -> list[str]:
-        return sorted(path.parent.name for path in self._packs.glob(f"*/{MANIFEST_NAME}"))
+        return sorted(filter(_NAME.fullmatch, (path.parent.name for path in self._packs.glob(f"*/{MANIFEST_NAME}"))))
 
     def has(self, name: str) -> bool:
         return name.lower() in self.names()
@@ -57,14 +76,22 @@ class Store:
         return read_pack(self._folder_of(name))
 
     def unfinished_downloads(self) -> list[str]:
-        return sorted(path.name for path in self.downloads.glob("*--*"))
+        return [folder.path.name for folder in work_folders(self.downloads, "*--*")]
 
-    def delete_downloads(self, reporter: Reporter) -> int:
-        with self.writing(reporter):
-            names = self.unfinished_downloads()
-            for name in names:
-                shutil.rmtree(self.downloads / name)
-        return len(names)
+    def delete_unfinished(self, reporter: Reporter) -> dict[str, int]:
+        """Deletes downloads and conversions that never became packs. Returns the bytes of each, by its folder."""
+        with self._lock(reporter):
+            deleted = {}
+            for folder in (*work_folders(self.downloads, "*--*"), *work_folders(self._root, "staging*")):
+                deleted[folder.path.name] = folder.clear()
+            staging = self._root / "staging"
+            if paths := leftover_conversion(staging):
+                deleted[staging.name] = sum(path.stat().st_size for path in paths)
+                for path in paths:
+                    path.unlink()
+                with suppress(OSError):  # it holds other things too
+                    staging.rmdir()
+        return deleted
 
     def readable(self) -> list[Pack]:
         packs = []
@@ -75,57 +102,112 @@ class Store:
 
     def free_name(self, wish: str) -> str:
         name = re.sub(r"[^a-z0-9._-]+", "-", wish.lower())[:96].strip("._-") or "model"
-        choices = (f"{name}-{number}" if number > 1 else name for number in count(1))
-        return next(choice for choice in choices if not (self._packs / choice).exists())
+        choices = (f"{name[:90]}-{number}" if number > 1 else name for number in count(1))
+        return next(choice for choice in choices if not os.path.lexists(self._packs / choice))
 
     def last_used_name(self) -> str:
-        try:
-            return (self._root / "last-model").read_text(encoding="utf-8", errors="replace").strip()
-        except OSError:
-            return ""
+        if name := read_history(self._root).last_used_pack:
+            return name
+        path = self._root / "last-model"  # where earlier releases kept it
+        with suppress(OSError):
+            if is_plain_file(path):
+                with path.open(encoding="utf-8", errors="replace") as file:
+                    return file.readline(200).strip()
+        return ""
 
     def remember(self, name: str) -> None:
-        with suppress(OSError):  # a read-only store still serves models
-            write_atomically(self._root / "last-model", name + "\n")
+        with suppress(OSError), changing_history(self._root) as history:  # a read-only store still serves models
+            history.last_used_pack = name
 
     @contextmanager
-    def writing(self, reporter: Reporter) -> Iterator[Path]:
-        """Makes this process the only writer, and yields an empty folder to build a pack in."""
-        self._packs.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._root / "packs.lock")
+    def _lock(self, reporter: Reporter) -> Iterator[None]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(lock_path(self._root / "packs.lock"))
         try:
             lock.acquire(blocking=False)
         except Timeout:
             reporter.notice("Waiting for another strata process to finish packing.")
             lock.acquire(poll_interval=0.2)
         try:
-            shutil.rmtree(self._staging, ignore_errors=True)  # what a killed writer left
-            self._staging.mkdir()
-            yield self._staging
+            yield
         finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
             lock.release()
 
-    def publish(self, folder: Path, name: str, manifest: Manifest) -> Pack:
+    @contextmanager
+    def writing(self, reporter: Reporter) -> Iterator[WorkFolder]:
+        """Makes this process the only writer, and yields an empty folder to build a pack in."""
+        with self._lock(reporter):
+            make_folder(self._packs)
+            for abandoned in work_folders(self._root, "staging*"):
+                abandoned.clear()
+            staging = WorkFolder.near(self._root / "staging")
+            try:
+                yield staging
+            finally:
+                staging.clear()
+
+    def publish(self, folder: WorkFolder, name: str, manifest: Manifest) -> Pack:
         """Turns a folder into a pack. Call it while `writing`."""
-        manifest.save(folder)
-        folder.rename(self._packs / name)
-        return Pack(self._packs / name, manifest)
+        with changing_history(self._root) as history:
+            history.learn([name, manifest.source])
+        folder.claim([MANIFEST_NAME])
+        manifest.save(folder.path)
+        place = folder.path.rename(self._packs / name)
+        delete_own(place / INVENTORY_NAME, is_inventory)
+        return Pack(place, manifest)
+
+    def replace(self, earlier: Pack, folder: WorkFolder, manifest: Manifest, reporter: Reporter) -> Pack:
+        """Gives a pack's name to a newer one of its source. Call it while `writing`.
+
+        Weights that the earlier pack holds may be the only copy, so it stays, under another name.
+        """
+        is_intact = all(earlier.is_untouched(file) for file in earlier.manifest.files if not os.path.isabs(file.path))
+        if is_intact and _own_hashes(earlier.manifest) == _own_hashes(manifest):
+            manifest.save(earlier.folder)
+            folder.clear()
+            return Pack(earlier.folder, manifest)
+        old_name = self.free_name(f"{earlier.name[:86]}-old")
+        try:
+            place = earlier.folder.rename(self._packs / old_name)
+        except PermissionError:  # Windows won't move a folder whose files are open
+            raise StrataError(
+                f"Can't move {earlier.folder}, to make way for the new weights.\n"
+                "Run `strata stop`, close any chat that uses it, and try again."
+            ) from None
+        packed = (place / MANIFEST_NAME).stat()
+        earlier.manifest.model_copy(update={"replaced": True}).save(place)
+        os.utime(place / MANIFEST_NAME, ns=(packed.st_atime_ns, packed.st_mtime_ns))  # `is_untouched` goes by it
+        pack = self.publish(folder, earlier.name, manifest)
+        reporter.notice(
+            f"The earlier pack ({format_size(earlier.size)}) is now {old_name}. "
+            f"`strata models remove {old_name}` deletes it."
+        )
+        return pack
+
+    def _check_removable(self, name: str) -> None:
+        folder = self._folder_of(name)
+        if not (is_plain_folder(folder) and is_plain_file(folder / MANIFEST_NAME) and holds_pack(folder)):
+            raise StrataError(
+                f"Nothing was removed: {folder} or its {MANIFEST_NAME} is a link, or is not Strata's.\n"
+                "Delete it yourself, if you don't need it."
+            )
 
     def remove(self, name: str, reporter: Reporter) -> list[Path]:
         """Deletes a pack's manifest and its own files. Returns anything else in its folder, which stays."""
-        folder = self._folder_of(name)
-        with self.writing(reporter):
+        with self._lock(reporter):
+            self._check_removable(name)
+            folder = self._folder_of(name)
             try:
-                manifest = read_pack(folder).manifest
-                own, sources = [folder / file.path for file in manifest.files], [manifest.source]
+                pack = read_pack(folder)
+                made, sources = _files_made_for(pack, reporter), [pack.manifest.source]
             except StrataError:
-                own, sources = [], []
-            with changing_history(self._root) as history:
+                made, sources = [], []
+            with suppress(OSError), changing_history(self._root) as history:  # a full disk must not stop this
                 history.learn([folder.name, *sources])
-            for path in (folder / MANIFEST_NAME, folder / PROFILE_NAME, *own):
-                if path.parent == folder:
-                    path.unlink(missing_ok=True)
+            for path in (*made, folder / MANIFEST_NAME):  # in this order, so that a failure can be tried again
+                path.unlink(missing_ok=True)
+            delete_own(folder / PROFILE_NAME, is_profile)
+            delete_own(folder / INVENTORY_NAME, is_inventory)
             left = sorted(folder.iterdir())
             if not left:
                 folder.rmdir()

@@ -1,11 +1,15 @@
 """An expert profile: how many tokens have been routed to each expert. It is a warm start for the caches."""
 
+import errno
 import json
+import os
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text, write_atomically
+from strata_cli.base.ownership import is_own
 from strata_cli.packs.header import Header
+from strata_cli.packs.manifest import is_profile
 
 FORMAT = 1
 _MAX_BYTES = 16 * 2**20
@@ -40,4 +44,7 @@ def read_profile(path: Path, model: str, layers: int, experts: int) -> list[list
 
 
 def write_profile(path: Path, model: str, counts: list[list[int]]) -> None:
+    """Raises OSError if it can't be written, as when a file that is no profile has the name."""
+    if os.path.lexists(path) and not is_own(path, is_profile):
+        raise FileExistsError(errno.EEXIST, "Not an expert profile", str(path))
     write_atomically(path, json.dumps({"format": FORMAT, "model": model, "counts": counts}) + "\n")

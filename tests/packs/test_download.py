@@ -98,7 +98,7 @@ def test_a_server_that_ignores_ranges_sends_each_file_once(hub, home, shards):
 def test_a_corrupt_byte_is_fetched_again_and_never_gets_the_final_name(hub, home, shards):
     hub.corrupt_sends = 3
     assert "00002-of-00003.gguf arrived damaged twice" in fails("pack", SOURCE)
-    assert [path.name for path in home.glob("downloads/*/*")] == ["Small-Q8_0-00001-of-00003.gguf"]
+    assert [path.name for path in home.glob("downloads/*/*.gguf*")] == ["Small-Q8_0-00001-of-00003.gguf"]
     assert_no_pack(home)
     assert "Downloading it again" in succeeds("pack", SOURCE).stderr
     assert_whole(home, shards)

@@ -17,11 +17,11 @@ from strata_cli.commands.prefetch import prefetch
 from strata_cli.packs import download, hub, packer
 from strata_cli.packs.catalogue import SHORT_NAMES
 from strata_cli.packs.convert.converter import _add_sampling
-from strata_cli.packs.generation_config import parse_sampling
+from strata_cli.packs.generation_config import parse_generation_config
 from strata_cli.packs.packer import Packer
 from strata_cli.planning.advice import Suggestion, Survey, best_suggestion
 from tests.support.mock_hub import COMMIT, MockHub
-from tests.support.program import succeeds
+from tests.support.program import fails, succeeds
 from tests.support.rpc_device import free_port
 
 REPOSITORY = SHORT_NAMES["gpt-oss"]
@@ -62,6 +62,26 @@ def test_an_expired_address_is_resolved_again(mock, tiny):
     mock.valid_from = before = mock.resolved + 1
     assert Packer(None, Reporter()).build(source).paths("model")[0].read_bytes() == tiny.read_bytes()
     assert mock.resolved == before
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(402, "payment"), (403, "forbidden"), (451, "refused"), (404, "spelling")]
+)
+def test_a_refusal_is_called_what_it_is(mock, status, cause):
+    mock.refusal = status
+    with pytest.raises(StrataError, match=cause) as error:
+        obtain()
+    assert ("spelling" in str(error.value)) == (status == 404)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [("ALL_PROXY", "socks://me:secret@127.0.0.1:{port}/", "socks5://"), ("SSL_CERT_FILE", "{gone}", "SSL_CERT_FILE")],
+)
+def test_a_proxy_or_a_certificate_that_cannot_be_used_is_named(mock, tmp_path, variable, value, cause):
+    value = value.format(port=mock.url.rpartition(":")[2], gone=tmp_path / "gone.pem")
+    error = fails("pack", REPOSITORY, env={variable: value, variable.lower(): value})
+    assert cause in error and "secret" not in error
 
 
 def test_a_429_is_waited_out_for_as_long_as_its_ratelimit_header_says(mock, monkeypatch):
@@ -147,7 +167,7 @@ def test_the_publishers_sampling_comes_with_a_download(mock):
 def test_a_conversion_writes_sampling_under_llama_cpps_keys():
     writer = gguf.GGUFWriter(None, "llama")
     text = b'{"do_sample": false, "temperature": 1, "top_k": -1, "top_p": 0.5, "min_p": 0, "repetition_penalty": 2}'
-    _add_sampling(writer, parse_sampling(text, Reporter()))
+    _add_sampling(writer, parse_generation_config(text, Reporter()).sampling)
     written = {key.removeprefix("general.sampling."): v.value for key, v in writer.kv_data[0].items() if "sam" in key}
     assert written == {"temp": 0, "top_k": 0, "top_p": 0.5, "min_p": 0, "penalty_repeat": 2}
 
@@ -156,7 +176,7 @@ def test_a_conversion_writes_sampling_under_llama_cpps_keys():
     "text", [b"", b"[]", b"\xff", b'{"top_p": 7}', b'{"top_k": "many"}', b'{"top_k": NaN}', b"[" * 10**5]
 )
 def test_a_bad_generation_config_is_reported_and_left_out(text):
-    assert parse_sampling(text, notices := Notices()) == {} and "is not used" in notices.text
+    assert parse_generation_config(text, notices := Notices()).sampling == {} and "is not used" in notices.text
 
 
 class Judge(Survey):

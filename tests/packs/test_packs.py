@@ -40,7 +40,7 @@ def test_format_1_opens_and_a_newer_or_damaged_manifest_is_explained(home, tiny)
         "files": files,
     }
     (folder / "pack.json").write_text(json.dumps(manifest))
-    assert succeeds("models", "verify").stdout.startswith("old: ok")
+    assert succeeds("models", "verify").stdout.startswith("old: not verified")
     (folder / "pack.json").write_text(json.dumps(manifest | {"format": 2}))
     assert "newer Strata" in fails("chat", "old", "-p", "Hi")
     (folder / "pack.json").write_text("{")
@@ -122,6 +122,7 @@ def test_converts_a_sentencepiece_vocabulary_and_llama_3_rope(checkpoint, packed
         unk_token="<unk>",
         add_bos_token=True,
         chat_template=template,
+        added_tokens_decoder={},
     )
     rope = {
         "rope_type": "llama3",
@@ -131,6 +132,7 @@ def test_converts_a_sentencepiece_vocabulary_and_llama_3_rope(checkpoint, packed
         "original_max_position_embeddings": 8192,
     }
     change(checkpoint / "config.json", rope_scaling=rope)
+    (checkpoint / "special_tokens_map.json").unlink(missing_ok=True)
     path = packed(checkpoint, "--quant", "F16")
     assert "rope_freqs.weight" in [tensor.name for tensor in read_header(path).tensors]
     divisors = _rope_divisors(rope | {"rope_theta": 500_000}, 128)

@@ -14,7 +14,10 @@ COMMIT = "c0ffee" * 6 + "abcd"
 class MockHub:
     def __init__(self, files, repository="maker/Small-GGUF"):
         self.files, self.repository = files, repository
+        self.commit = COMMIT  # the newest, which has `files`
+        self._earlier = {}  # the files of other commits
         self.ignores_range = self.gated = False
+        self.refusal = None  # a status for every request for a file
         self.statuses = []  # given to the next downloads, in place of their data
         self.corrupt_sends = 0  # of the second shard's last byte
         self.stall_after = None  # bytes
@@ -27,6 +30,11 @@ class MockHub:
         self._lock = threading.Lock()
         self._servers = {name: self._serve(name) for name in ("hub", "cdn")}
         self.url = self._url("hub")
+
+    def push(self, changes):
+        """Makes a new commit."""
+        self._earlier[self.commit], self.files = self.files, self.files | changes
+        self.commit = hashlib.sha256(self.commit.encode()).hexdigest()[:40]
 
     def _url(self, name):
         return f"http://127.0.0.1:{self._servers[name].server_port}"
@@ -64,9 +72,16 @@ class MockHub:
         if self.repository not in path:
             handler.reply(401, b"{}", X_Error_Code="RepoNotFound")
         elif "/tree/" in path:
-            handler.reply(200, json.dumps([self._entry(*item) for item in self.files.items()]).encode())
+            files = self._earlier.get(path.rpartition("/")[2], self.files)
+            handler.reply(200, json.dumps([self._entry(*item) for item in files.items()]).encode())
         elif path.startswith("/api/"):
-            handler.reply(200, json.dumps({"id": self.repository, "sha": COMMIT}).encode())
+            asked = path.rpartition("/")[2]
+            commit = asked if asked in self._earlier else self.commit
+            handler.reply(200, json.dumps({"id": self.repository, "sha": commit}).encode())
+        elif self.refusal:
+            handler.reply(self.refusal)
+        elif "Range" not in handler.headers:  # as the real Hub does for its largest files
+            handler.reply(400)
         elif self.gated:
             handler.reply(403, X_Error_Code="GatedRepo")
         elif self.rate_limited:
@@ -74,14 +89,13 @@ class MockHub:
             handler.reply(429, RateLimit='"resolvers";r=0;t=271')
         else:
             self.resolved += 1
-            handler.reply(302, Location=f"{self._url('cdn')}/{path.split(f'/resolve/{COMMIT}/')[1]}?{self.resolved}")
+            file = path.split(f"/resolve/{self.commit}/")[1]
+            handler.reply(302, Location=f"{self._url('cdn')}/{file}?{self.resolved}")
 
     def _answer_download(self, handler, path):
         data = self.files[path[1:]]
         if int(urlsplit(handler.path).query) < self.valid_from:
             return handler.reply(403)
-        if "Range" not in handler.headers:
-            return handler.reply(200, data)
         first, last = map(int, re.findall(r"\d+", handler.headers["Range"]))
         first, last = (0, len(data) - 1) if self.ignores_range else (first, min(last, len(data) - 1))
         body = data[first : last + 1]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text
+from strata_cli.packs.convert.files import ADAPTER_CONFIG
 
 Json = dict[str, Any]
 Floats = NDArray[np.float32]
@@ -19,6 +20,16 @@ Floats = NDArray[np.float32]
 _MAX_JSON_BYTES = 100 * 2**20
 _SLICE_VALUES = 8 * 2**20
 _STORED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class UnconvertibleError(StrataError):
+    """A part of a checkpoint that the GGUF would lack, so that it would not answer as the checkpoint does."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"Strata can't convert {what[:300]}.\n"
+            "Use a published GGUF of this model, or make one with llama.cpp's convert_hf_to_gguf.py."
+        )
 
 
 def parse_settings(text: str | bytes, where: object) -> Json:
@@ -93,6 +104,13 @@ def _read_tensor_list(path: Path) -> dict[str, StoredTensor]:
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        if (folder / ADAPTER_CONFIG).exists():
+            raise StrataError(
+                f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}), which Strata can't apply.\n"
+                "Merge it into its base model, as PEFT's merge_and_unload does, and save that in another folder."
+            )
+        if not (folder / "config.json").exists():
+            raise StrataError(f"{folder} has no .gguf file and no config.json.\nPass the folder that holds the model.")
         self.folder = folder
         self.config = self.settings("config.json")
 
@@ -105,9 +123,17 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         index = self.settings("model.safetensors.index.json", optional=True)
         names = sorted({Path(name).name for name in index["weight_map"].values()}) if index else ["model.safetensors"]
+        if "model.safetensors" not in names and (self.folder / "model.safetensors").exists():
+            raise StrataError(
+                f"{self.folder} holds two sets of weights: model.safetensors, and the shards that its index names.\n"
+                "Move the older set away."
+            )
         tensors: dict[str, StoredTensor] = {}
         for name in names:
             if not (self.folder / name).is_file():
                 raise StrataError(f"{self.folder} lacks {name}.\nDownload it into that folder.")
-            tensors |= _read_tensor_list(self.folder / name)
+            shard = _read_tensor_list(self.folder / name)
+            if repeated := shard.keys() & tensors.keys():
+                raise StrataError(f"{self.folder / name} repeats {min(repeated)}.\nSave or download the model again.")
+            tensors |= shard
         return tensors

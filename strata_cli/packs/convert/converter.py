@@ -1,7 +1,6 @@
 """Writes a safetensors folder as F16 GGUF files."""
 
 import math
-import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -14,17 +13,11 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.packs.convert import language_model, vision
 from strata_cli.packs.convert.checkpoint import Checkpoint, Json, OutputTensor
+from strata_cli.packs.convert.completeness import check_config, check_tensors
 from strata_cli.packs.convert.tokenizer import add_tokenizer
+from strata_cli.packs.generation_config import GenerationConfig, token_ids
 
-_NEEDED_FILE = re.compile(
-    r"(config|generation_config|preprocessor_config|tokenizer|tokenizer_config|chat_template)\.json"
-    r"|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
-)
 _ALIGNMENT = 32
-
-
-def is_needed(path: str) -> bool:
-    return bool(_NEEDED_FILE.fullmatch(path))
 
 
 def language_config(config: Json, source: object) -> Json:
@@ -36,6 +29,7 @@ def language_config(config: Json, source: object) -> Json:
             "and SmolVLM.\nIt runs GGUF files of most others: search huggingface.co for the model's name and GGUF, "
             "or make one with llama.cpp's convert_hf_to_gguf.py."
         )
+    check_config(config, inner)
     return inner
 
 
@@ -57,6 +51,8 @@ def _write(writer: GGUFWriter, tensors: Iterable[OutputTensor], path: Path, repo
         for tensor, kind in typed:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             for values in tensor.slices():
+                if not np.isfinite(values).all():
+                    raise ValueError(f"the weights of {tensor.name} include NaN or infinity")
                 with np.errstate(over="raise"):
                     file.write(np.ascontiguousarray(values, kind).data)
                 update(file.tell() - start)
@@ -76,26 +72,30 @@ def _add_sampling(writer: GGUFWriter, sampling: Mapping[str, float]) -> None:
 
 
 def convert(
-    folder: Path, name: str, sampling: Mapping[str, float], model_path: Path, projector_path: Path, reporter: Reporter
-) -> None:
-    """Writes the model, and its projector if it has vision."""
+    folder: Path, name: str, recommended: GenerationConfig, model_path: Path, projector_path: Path, reporter: Reporter
+) -> tuple[int, ...]:
+    """Writes the model, and its projector if it has vision. Returns its end tokens, of which a GGUF holds three."""
     checkpoint = Checkpoint(folder)
     config = language_config(checkpoint.config, folder)
+    end_tokens = recommended.end_tokens or token_ids(checkpoint.config.get("eos_token_id"))
     advice = "Download it again, or use a GGUF of it."
     try:
         stored = checkpoint.tensors()
-        seeing = {key: stored.pop(key) for key in list(stored) if vision.is_vision_tensor(key)}
+        has_vision = config is not checkpoint.config
+        seeing = {key: stored.pop(key) for key in list(stored) if has_vision and vision.is_vision_tensor(key)}
+        check_tensors(stored, config)
         writer = GGUFWriter(None, config["model_type"])
         writer.add_name(name)
-        _add_sampling(writer, sampling)
+        _add_sampling(writer, recommended.sampling)
         language_model.add_settings(writer, config)
-        add_tokenizer(writer, checkpoint, config["vocab_size"])
+        add_tokenizer(writer, checkpoint, config["vocab_size"], end_tokens)
+        if has_vision:
+            projector = GGUFWriter(None, "clip")
+            vision.add_settings(projector, checkpoint)
+            _write(projector, vision.output_tensors(seeing), projector_path, reporter)
         _write(writer, language_model.output_tensors(stored, config), model_path, reporter)
-        if seeing:
-            writer = GGUFWriter(None, "clip")
-            vision.add_settings(writer, checkpoint)
-            _write(writer, vision.output_tensors(seeing), projector_path, reporter)
     except KeyError as error:
         raise StrataError(f"The model in {folder} lacks the setting {error}.\n{advice}") from None
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, struct.error) as error:
         raise StrataError(f"The model in {folder} can't be converted: {error}.\n{advice}") from None
+    return end_tokens

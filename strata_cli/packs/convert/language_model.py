@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
-from strata_cli.base.errors import StrataError
-from strata_cli.packs.convert.checkpoint import Floats, Json, OutputTensor, StoredTensor
+from strata_cli.packs.convert.checkpoint import Floats, Json, OutputTensor, StoredTensor, UnconvertibleError
 
 _LAYER_TENSOR = re.compile(r"layers\.(\d+)\.(.+)")
 _NAMES = {
@@ -28,24 +27,32 @@ _NAMES = {
     "block_sparse_moe.input_linear": "ffn_gate_up_exps",
     "block_sparse_moe.output_linear": "ffn_down_exps",
 }
+# What each kind of RoPE scaling has that is converted.
+_ROPE_SETTINGS = {
+    "default": {"original_max_position_embeddings"},
+    "linear": {"original_max_position_embeddings", "factor"},
+    "llama3": {"original_max_position_embeddings", "factor", "low_freq_factor", "high_freq_factor"},
+}
 
 
-def _head_size(config: Json) -> int:
+def head_size_of(config: Json) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
 def _rope(config: Json) -> Json:
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope |= (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
-    if rope["rope_type"] not in ("default", "linear", "llama3"):
-        raise StrataError(f"Strata can't convert {rope['rope_type']} RoPE scaling.\nUse a GGUF of this model.")
+    if rope["rope_type"] not in _ROPE_SETTINGS:
+        raise UnconvertibleError(f"{rope['rope_type']} RoPE scaling")
+    known = {"rope_theta", "rope_type", "type", *_ROPE_SETTINGS[rope["rope_type"]]}
+    for key, value in rope.items():
+        if key not in known and value is not None and (key, value) != ("partial_rotary_factor", 1):
+            raise UnconvertibleError(f"the RoPE setting {key} in config.json")
     return rope
 
 
 def add_settings(writer: GGUFWriter, config: Json) -> None:
-    if config.get("hidden_act", "silu") != "silu":
-        raise StrataError(f"Strata can't convert the {config['hidden_act']} activation.\nUse a GGUF of this model.")
     rope, heads = _rope(config), config["num_attention_heads"]
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -54,10 +61,10 @@ def add_settings(writer: GGUFWriter, config: Json) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
     writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
+    writer.add_key_length(head_size_of(config))
+    writer.add_value_length(head_size_of(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_rope_dimension_count(head_size_of(config))
     writer.add_rope_freq_base(float(rope["rope_theta"]))
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(RopeScalingType.LINEAR)
@@ -95,19 +102,26 @@ def _half_of_experts(name: str, stored: StoredTensor, half: int) -> OutputTensor
     return OutputTensor(name, (experts, rows // 2, columns), lambda: (some[:, part] for some in stored.slices()))
 
 
+def short_name(stored_name: str) -> str:
+    return stored_name.removeprefix("model.").removeprefix("text_model.")
+
+
+def is_derived(stored_name: str) -> bool:
+    """Older checkpoints store RoPE's frequencies, which follow from the settings."""
+    return stored_name.endswith("rotary_emb.inv_freq")
+
+
 def _translate(stored_name: str, stored: StoredTensor, config: Json) -> Iterator[OutputTensor]:
-    module, _, kind = stored_name.removeprefix("model.").removeprefix("text_model.").rpartition(".")
+    module, _, kind = short_name(stored_name).rpartition(".")
     prefix = ""
     if match := _LAYER_TENSOR.fullmatch(module):
         prefix, module = f"blk.{match[1]}.", match[2]
-    if module not in _NAMES:
-        raise StrataError(f"Strata doesn't know where the tensor {stored_name} belongs.\nUse a GGUF of this model.")
     name = _NAMES[module]
     if name == "ffn_gate_up_exps":
         yield _half_of_experts(f"{prefix}ffn_gate_exps.{kind}", stored, 0)
         yield _half_of_experts(f"{prefix}ffn_up_exps.{kind}", stored, 1)
     elif name in ("attn_q", "attn_k"):
-        yield _with_adjacent_pairs(f"{prefix}{name}.{kind}", stored, _head_size(config))
+        yield _with_adjacent_pairs(f"{prefix}{name}.{kind}", stored, head_size_of(config))
     else:
         yield OutputTensor(f"{prefix}{name}.{kind}", stored.shape, stored.slices, exact=name == "ffn_gate_inp")
 
@@ -115,8 +129,8 @@ def _translate(stored_name: str, stored: StoredTensor, config: Json) -> Iterator
 def output_tensors(stored: dict[str, StoredTensor], config: Json) -> Iterator[OutputTensor]:
     rope = _rope(config)
     if rope["rope_type"] == "llama3":
-        divisors = _rope_divisors(rope, _head_size(config))
+        divisors = _rope_divisors(rope, head_size_of(config))
         yield OutputTensor("rope_freqs.weight", divisors.shape, lambda: iter([divisors]))
     for name, tensor in stored.items():
-        if not name.endswith("rotary_emb.inv_freq"):
+        if not is_derived(name):
             yield from _translate(name, tensor, config)

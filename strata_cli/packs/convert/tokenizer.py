@@ -1,14 +1,14 @@
 """Translates tokenizer.json and its settings into GGUF metadata."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 from gguf import GGUFWriter, TokenType
 
-from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text
-from strata_cli.packs.convert.checkpoint import Checkpoint, Json
+from strata_cli.packs.convert.checkpoint import Checkpoint, Json, UnconvertibleError
+from strata_cli.packs.convert.tokenizer_checks import check_added_token, check_stages, leading_token, steps_of
+from strata_cli.packs.generation_config import token_ids
 
 _WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -23,35 +23,35 @@ _SPLITTERS = {
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def _steps(stage: Json | None) -> Iterator[Json]:
-    """Flattens a stage of the tokenizer, which may be a sequence of steps."""
-    if stage and stage["type"] == "Sequence":
-        for inner in stage.get("pretokenizers") or stage.get("processors") or stage.get("normalizers") or ():
-            yield from _steps(inner)
-    elif stage:
-        yield stage
-
-
-def _unsupported(checkpoint: Checkpoint) -> StrataError:
-    return StrataError(
-        f"Strata can't convert the kind of tokenizer in {checkpoint.folder / 'tokenizer.json'}.\n"
-        "Use a GGUF of this model, or make one with llama.cpp's convert_hf_to_gguf.py."
-    )
-
-
-def _splitter_name(tokenizer: Json) -> str | None:
-    steps = []
-    for step in _steps(tokenizer.get("pre_tokenizer")):
-        if step["type"] == "Split":
-            steps.append(step["pattern"].get("Regex"))
+def _splitter_name(tokenizer: Json) -> str:
+    steps = steps_of(tokenizer, "pre_tokenizer")
+    rules = []
+    for step in steps:
+        if step["type"] == "Split" and step.get("behavior", "Isolated") == "Isolated" and not step.get("invert"):
+            rules.append(step["pattern"].get("Regex"))
         elif step.get("add_prefix_space") or not step.get("individual_digits", True):
-            return None
+            rules.append(None)
         elif step.get("use_regex", True):
-            steps.append(step["type"])
-    return _SPLITTERS.get(tuple(steps))
+            rules.append(step["type"])
+    name = _SPLITTERS.get(tuple(rules))
+    if not name or steps[-1]["type"] != "ByteLevel":
+        raise UnconvertibleError("this tokenizer's pre_tokenizer, whose rules llama.cpp has no name for")
+    return name
 
 
-def _vocabulary(tokenizer: Json, size: int) -> tuple[list[str], list[int]]:
+def _added_tokens(checkpoint: Checkpoint, tokenizer: Json) -> dict[int, Json]:
+    """transformers takes them from three files, and a fine-tune may have put its own in only one."""
+    plain = checkpoint.settings("added_tokens.json", optional=True)
+    described = checkpoint.settings("tokenizer_config.json", optional=True).get("added_tokens_decoder") or {}
+    added = {number: {"content": text} for text, number in plain.items()}
+    added |= {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
+    added |= {int(number): added.get(int(number), {}) | token for number, token in described.items()}
+    for token in added.values():
+        check_added_token(token)
+    return added
+
+
+def _vocabulary(tokenizer: Json, added: dict[int, Json], size: int) -> tuple[list[str], list[int]]:
     model = tokenizer["model"]
     known = {
         number: (
@@ -60,76 +60,94 @@ def _vocabulary(tokenizer: Json, size: int) -> tuple[list[str], list[int]]:
         )
         for text, number in model["vocab"].items()
     }
-    for added in tokenizer.get("added_tokens", ()):
-        known[added["id"]] = (added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
+    for number, token in added.items():
+        known[number] = (token["content"], TokenType.CONTROL if token.get("special") else TokenType.USER_DEFINED)
+    if (last := max(known)) >= size:
+        raise UnconvertibleError(
+            f"the tokenizer's token {known[last][0]!r}: its id is {last}, and the model has only {size} embeddings"
+        )
     entries = [known.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]
     return [text for text, _ in entries], [int(kind) for _, kind in entries]
 
 
-def _add_word_rules(writer: GGUFWriter, checkpoint: Checkpoint, tokenizer: Json, tokens: list[str]) -> None:
+def _prepends_space(step: Json) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step.get("prepend_scheme", "always") != "never" and step.get("add_prefix_space", True))
+    return bool(step["type"] == "Prepend")
+
+
+def _add_word_rules(writer: GGUFWriter, tokenizer: Json, tokens: list[str]) -> None:
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
     if tokenizer["model"].get("byte_fallback"):
         # SentencePiece joins the pair with the best score first, which is the earliest merge.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        steps = [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]
+        splitter = None
+        steps = [*steps_of(tokenizer, "normalizer"), *steps_of(tokenizer, "pre_tokenizer")]
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(
-            any(step["type"] == "Prepend" or step.get("prepend_scheme") in ("first", "always") for step in steps)
-        )
-    elif splitter := _splitter_name(tokenizer):
+        writer.add_add_space_prefix(any(map(_prepends_space, steps)))
+    else:
+        splitter = _splitter_name(tokenizer)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter)
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    else:
-        raise _unsupported(checkpoint)
+    # llama.cpp takes a whole word from the vocabulary, merges or not, under this name alone.
+    if bool(tokenizer["model"].get("ignore_merges")) != (splitter == "llama-bpe"):
+        raise UnconvertibleError("this tokenizer's ignore_merges, together with its pre_tokenizer")
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _add_special_tokens(writer: GGUFWriter, checkpoint: Checkpoint, tokenizer: Json, tokens: list[str]) -> None:
-    settings = checkpoint.settings("tokenizer_config.json", optional=True)
+def _add_special_tokens(
+    writer: GGUFWriter, checkpoint: Checkpoint, tokenizer: Json, tokens: list[str], end_tokens: Sequence[int]
+) -> None:
+    settings = checkpoint.settings("special_tokens_map.json", optional=True)
+    settings |= checkpoint.settings("tokenizer_config.json", optional=True)
     numbers = {token: number for number, token in enumerate(tokens)}
 
     def find(role: str) -> int | None:
         entry = settings.get(f"{role}_token")
         text = entry["content"] if isinstance(entry, dict) else entry
-        return numbers.get(text or "", next(iter(_as_list(checkpoint.config.get(f"{role}_token_id"))), None))
+        if not text:
+            return next(iter(token_ids(checkpoint.config.get(f"{role}_token_id"))), None)
+        if text not in numbers:
+            raise UnconvertibleError(f"the tokenizer's {role}_token {text!r}, which is not in its vocabulary")
+        return numbers[text]
 
     adders = {"bos": writer.add_bos_token_id, "eos": writer.add_eos_token_id, "unk": writer.add_unk_token_id}
     for role, add in adders.items():
         if (number := find(role)) is not None:
             add(number)
-    endings = _as_list(checkpoint.settings("generation_config.json", optional=True).get("eos_token_id"))
-    others = [number for number in reversed(endings) if number != find("eos")]
+    others = [number for number in reversed(end_tokens) if number != find("eos")]
     for add, number in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(number)
-    templates = [step["single"] for step in _steps(tokenizer.get("post_processor")) if "single" in step]
-    writer.add_add_bos_token(settings.get("add_bos_token", any("SpecialToken" in single[0] for single in templates)))
+    if settings.get("add_eos_token"):
+        raise UnconvertibleError("the tokenizer's add_eos_token, which ends every prompt")
+    leading = leading_token(tokenizer)
+    if leading is not None and numbers.get(leading, -1) != find("bos"):
+        raise UnconvertibleError(f"the tokenizer's post_processor, which starts a text with {leading!r} and not BOS")
+    adds_bos = settings.get("add_bos_token")
+    writer.add_add_bos_token(leading is not None if adds_bos is None else adds_bos)
 
 
-def _chat_template(checkpoint: Checkpoint) -> str | None:
+def _chat_template(checkpoint: Checkpoint) -> str | list[Json] | None:
+    """One template, or several with names."""
     if (path := checkpoint.folder / "chat_template.jinja").exists():
         return read_text(path, 2**20)
     for name in ("chat_template.json", "tokenizer_config.json"):
-        template = checkpoint.settings(name, optional=True).get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        template: str | list[Json] | None = checkpoint.settings(name, optional=True).get("chat_template")
+        if isinstance(template, list) and template and all(entry["name"] != "default" for entry in template):
+            raise UnconvertibleError(f"the chat templates in {name}, of which none is the default")
         if template:
-            return str(template)
+            return template
     return None
 
 
-def add_tokenizer(writer: GGUFWriter, checkpoint: Checkpoint, vocabulary_size: int) -> None:
+def add_tokenizer(writer: GGUFWriter, checkpoint: Checkpoint, vocabulary_size: int, end_tokens: Sequence[int]) -> None:
     tokenizer = checkpoint.settings("tokenizer.json")
-    if tokenizer["model"].get("type", "BPE") != "BPE":
-        raise _unsupported(checkpoint)
-    tokens, types = _vocabulary(tokenizer, vocabulary_size)
-    _add_word_rules(writer, checkpoint, tokenizer, tokens)
+    check_stages(tokenizer)
+    tokens, types = _vocabulary(tokenizer, _added_tokens(checkpoint, tokenizer), vocabulary_size)
+    _add_word_rules(writer, tokenizer, tokens)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    _add_special_tokens(writer, checkpoint, tokenizer, tokens)
+    _add_special_tokens(writer, checkpoint, tokenizer, tokens, end_tokens)
     if template := _chat_template(checkpoint):
         writer.add_chat_template(template)

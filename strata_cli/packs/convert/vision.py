@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gguf import GGUFWriter
 
-from strata_cli.packs.convert.checkpoint import Checkpoint, OutputTensor, StoredTensor
+from strata_cli.packs.convert.checkpoint import Checkpoint, OutputTensor, StoredTensor, UnconvertibleError
 
 _PREFIXES = ("model.vision_model.", "model.connector.")
 _LAYER_TENSOR = re.compile(r"encoder\.layers\.(\d+)\.(.+)")
@@ -23,6 +23,14 @@ _NAMES = {
     "self_attn.v_proj": "attn_v",
     "self_attn.out_proj": "attn_out",
 }
+# llama.cpp always prepares pictures so.
+_PICTURE_SETTINGS = {
+    "do_normalize": True,
+    "do_rescale": True,
+    "do_resize": True,
+    "do_image_splitting": True,
+    "rescale_factor": 1 / 255,
+}
 
 
 def is_vision_tensor(name: str) -> bool:
@@ -31,6 +39,11 @@ def is_vision_tensor(name: str) -> bool:
 
 def add_settings(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     vision, pictures = checkpoint.config["vision_config"], checkpoint.settings("preprocessor_config.json")
+    if vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        raise UnconvertibleError(f"the vision encoder's {vision['hidden_act']} activation")
+    for key, usual in _PICTURE_SETTINGS.items():
+        if pictures.get(key, usual) != usual:
+            raise UnconvertibleError(f"{key} = {pictures[key]} in preprocessor_config.json")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type("idefics3")
     writer.add_vision_projection_dim(checkpoint.config["text_config"]["hidden_size"])
@@ -50,8 +63,12 @@ def add_settings(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
 
 
 def output_tensors(stored: dict[str, StoredTensor]) -> Iterator[OutputTensor]:
+    if not stored:
+        raise UnconvertibleError("a vision model whose checkpoint has no vision encoder")
     for name, tensor in stored.items():
         module, _, kind = name.split(".", 2)[2].rpartition(".")
         match = _LAYER_TENSOR.fullmatch(module)
+        if (match[2] if match else module) not in _NAMES:
+            raise UnconvertibleError(f"the tensor {name}")
         renamed = f"v.blk.{match[1]}.{_NAMES[match[2]]}" if match else _NAMES[module]
         yield OutputTensor(f"{renamed}.{kind}", tensor.shape, tensor.slices, exact=module.startswith("embeddings."))

@@ -1,0 +1,22 @@
+"""Which of a checkpoint's files a conversion reads. It is quick to import."""
+
+import re
+from pathlib import Path
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+_NEEDED_FILE = re.compile(
+    r"(config|generation_config|preprocessor_config|adapter_config|chat_template)\.json"
+    r"|(tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json"
+    r"|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
+)
+
+
+def is_needed(path: str) -> bool:
+    return bool(_NEEDED_FILE.fullmatch(path))
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """All that may bear on the result. An index can give its shards any names."""
+    paths = (path for path in folder.iterdir() if is_needed(path.name) or path.suffix == ".safetensors")
+    return sorted(path for path in paths if path.is_file())
