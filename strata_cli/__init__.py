@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from strata_cli._api import Finish, FinishReason, Model, Reply, StrataError, Stream, open_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", "open_model"]
 
 

@@ -1,6 +1,7 @@
 // For the functions of the library's C interface.
 #pragma once
 
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -12,18 +13,55 @@
 
 namespace strata::ggml {
 
-// What `action` returns, or why it threw. The text lasts until the next call.
-template <class Action>
-const char* attempt(Action action) {
-    static std::string reason;
+// What a function that can fail returns. The numbers are part of the C interface.
+enum class Code { Ok, Broken, OutOfMemory, Unreadable, Late, PinningRefused };
+
+struct Failure {
+    Code code = Code::Ok;
+    std::string reason;
+
+    explicit operator bool() const { return code != Code::Ok; }
+};
+
+// `reason` is empty if every read has worked.
+inline Failure read_failure(const std::string& reason) {
+    return {reason.empty() ? Code::Ok : Code::Unreadable, reason};
+}
+
+struct PinningRefused : std::runtime_error {
+    PinningRefused() : std::runtime_error("the system refuses to pin memory") {}
+};
+
+// Call it in a catch block.
+inline Failure current_failure() {
     try {
-        reason = action();
+        throw;
     } catch (const std::bad_alloc&) {
-        reason = "can't allocate memory for experts";
+        return {Code::OutOfMemory, "can't allocate memory for experts"};
+    } catch (const PinningRefused& error) {
+        return {Code::PinningRefused, error.what()};
     } catch (const std::exception& error) {
-        reason = error.what();
+        return {Code::Broken, error.what()};
     }
-    return reason.c_str();
+}
+
+// The reason for the last code that `attempt` returned.
+inline std::string& last_reason() {
+    static std::string reason;
+    return reason;
+}
+
+// The code of the Failure that `action` returns, or of what it throws.
+template <class Action>
+Code attempt(Action action) {
+    Failure failure;
+    try {
+        failure = action();
+    } catch (const std::exception&) {
+        failure = current_failure();
+    }
+    last_reason() = failure.reason;
+    return failure.code;
 }
 
 }  // namespace strata::ggml

@@ -80,10 +80,13 @@ STRATA_EXPORT void strata_map_on_demand(int on) {
     cpu.get_proc_address = on ? +find_with_numa : find;
 }
 
-STRATA_EXPORT const char* strata_open_disk_tier(uint64_t budget) {
+// Why the last function that returns a Code failed. The text lasts until the next such call.
+STRATA_EXPORT const char* strata_last_reason() { return last_reason().c_str(); }
+
+STRATA_EXPORT Code strata_open_disk_tier(uint64_t budget) {
     return attempt([budget] {
         state().tiers.disk = std::make_unique<tiers::DiskTier>(state().catalog, size_t(budget));
-        return "";
+        return Failure{};
     });
 }
 
@@ -93,9 +96,9 @@ STRATA_EXPORT void strata_warm_layer(int layer, const float* profile) {
     if (disk.holds(layer)) disk.warm(layer, {profile, profile + state().catalog[layer].experts});
 }
 
-// Why a read has failed. Results since the last call are then wrong, but later ones are not affected.
-STRATA_EXPORT const char* strata_take_disk_error() {
-    return attempt([] { return state().tiers.disk ? state().tiers.disk->take_error() : ""; });
+// Whether a read has failed. Results since the last call are then wrong, but later ones are not affected.
+STRATA_EXPORT Code strata_take_disk_error() {
+    return attempt([] { return read_failure(state().tiers.disk ? state().tiers.disk->take_error() : ""); });
 }
 
 STRATA_EXPORT void strata_close_tiers() {

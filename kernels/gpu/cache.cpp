@@ -85,10 +85,10 @@ void Cache::share(Span compute_buffer, size_t extent, bool long_batch) {
         const Span tail{compute_buffer.start + kept, compute_buffer.size - kept};
         if (std::exchange(tail_, tail).size || tail.size) lay_out();
     }
-    lend(taken);
+    evict(taken);
 }
 
-void Cache::lend(Span span) {
+void Cache::evict(Span span) {
     swapper_.drain();
     for (Layer& layer : layers_) {
         if (!layer.filled || !layer.region().overlaps(span)) continue;
@@ -105,10 +105,10 @@ void Cache::forget_all() {
     }
 }
 
-std::vector<uint8_t*> Cache::lend_staging() {
+std::vector<uint8_t*> Cache::claim_staging() {
     std::vector<uint8_t*> places{memory_.data()};
     if (memory_.size() >= 2 * staging_bytes_) places.push_back(memory_.data() + staging_bytes_);
-    lend({memory_.data(), places.size() * staging_bytes_});
+    evict({memory_.data(), places.size() * staging_bytes_});
     return places;
 }
 
@@ -118,7 +118,8 @@ void Cache::refill(const std::vector<Layer*>& layers) {
     for (Layer* layer : layers) {
         if (std::exchange(layer->filled, true)) continue;
         memory_.clear(layer->region());
-        report_.fail(uploader_.start(*layer, layer->table.fill(layer->slots), layer->start, layer->slots));
+        report_.fail(
+            ggml::read_failure(uploader_.start(*layer, layer->table.fill(layer->slots), layer->start, layer->slots)));
         report_.count(kRefills);
     }
     api().synchronize(uploader_.stream());

@@ -34,20 +34,20 @@ public:
     int layout() const { return layout_; }
 
     // A graph has been given the first `extent` bytes of the compute buffer. No swap may be under way. Slots that a
-    // long batch overlaps are lent to it, and those that a short one overlaps move for good.
+    // long batch overlaps are given up to it, and those that a short one overlaps move for good.
     void share(Span compute_buffer, size_t extent, bool long_batch);
 
     // Borrows room for two layers' experts, or for one if that is all there is.
-    std::vector<uint8_t*> lend_staging();
+    std::vector<uint8_t*> claim_staging();
 
-    // Gives these layers their slots back, if they have been lent.
+    // Gives these layers their slots back, if a long batch has overwritten them.
     void refill(const std::vector<Layer*>& layers);
 
     // After a failure, the tables may list experts that never arrived.
     void forget_all();
 
 private:
-    void lend(Span span);
+    void evict(Span span);
     void lay_out();
 
     std::deque<Layer> layers_;

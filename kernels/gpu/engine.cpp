@@ -3,9 +3,9 @@
 namespace strata::gpu {
 
 Engine::Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver,
-               FindHome home_of, const Settings& settings, Report& report)
+               FindResidence residence_of, const Settings& settings, Report& report)
     : compute_(upload_stream->graph_compute),
-      home_of_(std::move(home_of)),
+      residence_of_(std::move(residence_of)),
       settings_(settings),
       report_(report),
       cache_(std::move(layers), budget, upload_stream, make_driver, report),
@@ -14,14 +14,14 @@ Engine::Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, 
 
 Layer* Engine::layer_of(const Tensor* node) {
     const Tensor* weights = node->src[0];
-    const Home home = node->op == Op::MulMatId ? home_of_(weights) : Home::Elsewhere;
-    if (home == Home::Elsewhere) return nullptr;
+    const Residence residence = node->op == Op::MulMatId ? residence_of_(weights) : Residence::Elsewhere;
+    if (residence == Residence::Elsewhere) return nullptr;
     Layer* layer = cache_.layer_of(weights);
     Stack* stack = layer ? &layer->stacks[layer->stack_of(weights)] : nullptr;
     if (!stack || weights->ne[2] != layer->experts || weights->nb[2] != stack->matrix_bytes) {
         throw std::runtime_error(std::string(weights->name) + " is not as the model's file describes it");
     }
-    if (home == Home::Pinned && !stack->pinned) stack->pinned = static_cast<const uint8_t*>(weights->data);
+    if (residence == Residence::Pinned && !stack->pinned) stack->pinned = static_cast<const uint8_t*>(weights->data);
     return layer;
 }
 
@@ -31,7 +31,7 @@ std::vector<Block> Engine::blocks_in(const Graph& graph) {
 
 void Engine::optimize(Backend* backend, Graph& graph, const OptimizeParameters& parameters) {
     surveys_.erase(backend);
-    if (backend == lender_) cache_.swapper().drain();  // the graph's inputs may be put where a swap is going
+    if (backend == model_backend_) cache_.swapper().drain();  // the graph's inputs may be put where a swap is going
     for (const Block& block : blocks_in(graph)) {
         // A head reads every token of a prompt for the sake of its KV cache alone.
         if (block.layer->is_heads() && skip_if_unread(graph, block)) continue;
@@ -68,7 +68,7 @@ Engine::Split& Engine::split_of(Backend* backend, const Graph& graph) {
         return known->second;
     }
     Split split{blocks_in(graph), false, nullptr};
-    if (!split.blocks.empty() && !lender_) lender_ = backend;
+    if (!split.blocks.empty() && !model_backend_) model_backend_ = backend;
     // Even a part with no experts may write over slots.
     const auto has_memory = [](const Tensor* node) {
         return node->buffer && !node->view_src && api().usage_of(node->buffer) == Usage::Compute;
@@ -76,8 +76,8 @@ Engine::Split& Engine::split_of(Backend* backend, const Graph& graph) {
     Tensor** const end = graph.nodes + graph.n_nodes;
     if (Tensor** node = std::find_if(graph.nodes, end, has_memory); !survey.is_done && node != end) {
         survey.is_long = is_long(graph);
-        if (backend == lender_) share_compute_buffer(graph, (*node)->buffer, survey.is_long);
-        survey.is_done = backend == lender_ || !split.blocks.empty();
+        if (backend == model_backend_) share_compute_buffer(graph, (*node)->buffer, survey.is_long);
+        survey.is_done = backend == model_backend_ || !split.blocks.empty();
     }
     const auto can_copy = [&](const Block& block) { return HostBlock::can_copy(graph, block); };
     const bool is_divisible = std::all_of(split.blocks.begin(), split.blocks.end(), can_copy);
@@ -99,14 +99,14 @@ Status Engine::compute(Backend* backend, Graph& graph) {
         }
         short_batches_.run(backend, graph, *split.program);
     }
-    if (!report_.failure.empty()) cache_.forget_all();
+    if (report_.failure) cache_.forget_all();
     return Status::Success;
 }
 
 void Engine::forget(Backend* backend) {
     surveys_.erase(backend);
-    if (backend != lender_) return;
-    lender_ = nullptr;
+    if (backend != model_backend_) return;
+    model_backend_ = nullptr;
     cache_.share({}, 0, false);
 }
 

@@ -9,12 +9,12 @@ namespace strata::gpu {
 class Engine {
 public:
     // Whether a tensor is in this GPU's memory for experts, and whether that is pinned.
-    enum class Home { Elsewhere, Pageable, Pinned };
-    using FindHome = std::function<Home(const Tensor*)>;
+    enum class Residence { Elsewhere, Pageable, Pinned };
+    using FindResidence = std::function<Residence(const Tensor*)>;
 
     // Takes over `upload_stream`, which is one of the GPU's backends as ggml made it.
-    Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver, FindHome home_of,
-           const Settings& settings, Report& report);
+    Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver,
+           FindResidence residence_of, const Settings& settings, Report& report);
 
     // A new graph is about to be allocated.
     void optimize(Backend* backend, Graph& graph, const OptimizeParameters& parameters);
@@ -46,13 +46,13 @@ private:
     Split& split_of(Backend* backend, const Graph& graph);
 
     Compute compute_;
-    FindHome home_of_;
+    FindResidence residence_of_;
     const Settings& settings_;
     Report& report_;
     Cache cache_;
     ShortBatches short_batches_;
     LongBatches long_batches_;
-    Backend* lender_ = nullptr;  // whose compute buffer has slots in it: the model's, which runs before the head's
+    Backend* model_backend_ = nullptr;  // whose compute buffer has slots in it. It runs before a draft head's.
     std::map<Backend*, Survey> surveys_;
 };
 

@@ -23,7 +23,7 @@ void LongBatches::upload(const Layer& layer, Stage& stage) {
     }
     Uploader& uploader = cache_.uploader();
     stage.vacated.hold(uploader.stream());
-    report_.fail(uploader.start(layer, absent, stage.place, layer.experts));
+    report_.fail(ggml::read_failure(uploader.start(layer, absent, stage.place, layer.experts)));
     stage.uploaded.place(uploader.stream());
     cache_.driver().is_idle(uploader.stream());
 }
@@ -73,7 +73,7 @@ void LongBatches::count(const Block& block, const uint8_t* notes) {
 }
 
 void LongBatches::run(Backend* backend, const Graph& graph, const std::vector<Block>& blocks) {
-    const std::vector<uint8_t*> places = cache_.lend_staging();
+    const std::vector<uint8_t*> places = cache_.claim_staging();
     const size_t depth = places.size();
     for (size_t index = 0; index < depth; ++index) stages_[index].place = places[index];
     std::vector<size_t> offsets{0};

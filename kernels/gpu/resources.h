@@ -6,6 +6,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "ggml/export.h"
 #include "gpu/abi.h"
 
 namespace strata::gpu {
@@ -55,7 +56,7 @@ private:
     Memory(BufferType* type, size_t bytes) : buffer_(type ? api().allocate(type, bytes) : nullptr, api().free_buffer) {
         if (type && !buffer_) throw std::bad_alloc();
         // When pinning fails, ggml hands out ordinary memory.
-        if (!type || buffer_->buft != type) throw std::runtime_error("the system refuses to pin memory");
+        if (!type || buffer_->buft != type) throw ggml::PinningRefused();
     }
 
     std::unique_ptr<Buffer, void (*)(Buffer*)> buffer_;

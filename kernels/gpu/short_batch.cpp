@@ -143,8 +143,9 @@ std::vector<Move> ShortBatches::order(const Block& block, uint32_t number) {
     auto orders = layer.table.plan(routes, tokens, {settings_.fetch_share, most_fetches(block), settings_.swaps, used});
     Move* const unused = std::copy(orders.fetches.begin(), orders.fetches.end(), mailbox_.fetches);
     std::fill(unused, std::end(mailbox_.fetches), Move{0, -1});
-    std::transform(ids, ids + used * tokens, mailbox_.slots,
-                   [&](int expert) { return settings_.spurns_odd && expert % 2 ? -1 : layer.table.slot_of(expert); });
+    std::transform(ids, ids + used * tokens, mailbox_.slots, [&](int expert) {
+        return settings_.force_odd_to_cpu && expert % 2 ? -1 : layer.table.slot_of(expert);
+    });
     layer.table.fill_gaps(mailbox_.slots, used, tokens);
     release(&mailbox_.ordered, number);
     cache_.swapper().add(layer, orders.swaps);
@@ -170,7 +171,11 @@ bool ShortBatches::withhold(const Block& block, const std::vector<Move>& fetches
 void ShortBatches::answer(const Program& program, uint32_t number) {
     executor_.set_threads(settings_.threads);
     for (const Step& step : program.steps) {
-        if (!await_post(++number)) return report_.fail(shows(&mailbox_.late, 1) ? "" : "heard nothing from the GPU");
+        if (!await_post(++number)) {
+            // `run` reports a GPU that gave up waiting.
+            if (!shows(&mailbox_.late, 1)) report_.fail({Code::Broken, "the GPU stopped answering"});
+            return;
+        }
         const bool any_on_cpu = withhold(step.block, order(step.block, number));
         if (any_on_cpu && executor_.compute(step.host.graph(), ggml::state().thread_pool) != Status::Success) {
             throw std::bad_alloc();
@@ -188,14 +193,15 @@ void ShortBatches::run(Backend* backend, const Graph& graph, Program& program) {
     std::future<void> feeding = launcher_.start([&] { feed(backend, graph, program, before); });
     try {
         answer(program, before);
-    } catch (const std::exception& error) {  // the GPU then gives up waiting, and runs to the end
-        report_.fail(std::string("failed to compute experts on the CPU: ") + error.what());
+    } catch (const std::exception&) {  // the GPU then gives up waiting, and runs to the end
+        const Failure failure = ggml::current_failure();
+        report_.fail({failure.code, "the CPU could not compute its experts: " + failure.reason});
     }
     note_progress(blocks_run_);
     feeding.get();
     api().synchronize(backend);
     if (!shows(&mailbox_.late, 1)) return;
-    report_.fail("took so long over its experts on the CPU that the GPU gave up waiting");
+    report_.fail({Code::Late, "the CPU took so long over its experts that the GPU gave up waiting"});
     release(&mailbox_.late, 0);
     routes_.clear({routes_.data(), sizeof(Routes)});
 }

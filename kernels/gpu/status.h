@@ -5,17 +5,21 @@
 #include <cstdint>
 #include <string>
 
+#include "ggml/export.h"
 #include "tiers/counters.h"
 
 namespace strata::gpu {
+
+using ggml::Code;
+using ggml::Failure;
 
 struct Settings {
     float fetch_share = 0;
     int swaps = 0;  // that a layer may have under way
     int threads = 1;
-    int short_batch = 256;    // tokens; a longer batch is staged
-    bool spurns_odd = false;  // for the self-check: odd experts go to the CPU, so that it has work at any cache size
-    bool on_disk = false;     // whether the CPU may have to wait for a read
+    int short_batch = 256;          // tokens; a longer batch is staged
+    bool force_odd_to_cpu = false;  // for the self-check, so that the CPU has experts to compute at any cache size
+    bool on_disk = false;           // whether the CPU may have to wait for a read
 };
 
 // The order is part of the C interface.
@@ -34,7 +38,7 @@ enum Counter {
 
 struct Report {
     std::atomic<uint64_t> counters[kCounters] = {};
-    std::string failure;  // why results are wrong since it was last taken
+    Failure failure;  // why results are wrong since it was last taken
 
     void count(Counter counter, uint64_t amount = 1) { counters[counter].fetch_add(amount, std::memory_order_relaxed); }
 
@@ -47,8 +51,8 @@ struct Report {
         count(kHits, hit ? routes : 0);
     }
 
-    void fail(const std::string& reason) {
-        if (failure.empty()) failure = reason;
+    void fail(const Failure& another) {
+        if (!failure) failure = another;
     }
 };
 

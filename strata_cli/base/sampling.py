@@ -79,10 +79,6 @@ def default_sampling(options: EngineOptions, metadata: Mapping[str, Any], publis
     return Sampling(**{name: value for values in sources for name, value in values.items()})
 
 
-def recommended_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    return default_sampling(EngineOptions(), metadata, {})
-
-
 def chosen_sampling(options: EngineOptions) -> Sampling:
     """Only what a flag or a variable set."""
     return Sampling(**_usable({name: getattr(options, name) for name in options.given}))

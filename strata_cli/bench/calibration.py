@@ -2,14 +2,13 @@
 
 from strata_cli.base.progress import Reporter
 from strata_cli.llama.parent.gpu_records import Calibration, flags
-from strata_cli.llama.parent.isolated import run_isolated
+from strata_cli.llama.parent.isolated import calibrate_gpu
 from strata_cli.planning.spec import ModelSpec
 
 
 def calibrate(spec: ModelSpec, reporter: Reporter) -> Calibration:
     with reporter.task("Calibrating"):
-        found: tuple[Calibration, tuple[str, ...]] = run_isolated("calibrating", "measure.gpu_trials.calibrate", spec)
-    result, notices = found
+        result, notices = calibrate_gpu(spec)
     for notice in notices:
         reporter.notice(notice)
     return result

@@ -17,10 +17,10 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.base.text import format_size
 from strata_cli.bench.shaped_model import Geometry, write_shaped_model
-from strata_cli.llama.parent.isolated import run_isolated
+from strata_cli.llama.parent.isolated import inspect_installation, measure_gpu_engine
 from strata_cli.llama.parent.logit_error import LARGEST_ERROR, logit_error
 from strata_cli.packs.shards import open_shards
-from strata_cli.planning.machine import Installation, Machine, processor_name
+from strata_cli.planning.machine import Machine, processor_name
 from strata_cli.planning.plan import GIB, MIB
 from strata_cli.planning.shape import model_shape
 from strata_cli.planning.spec import ModelSpec
@@ -57,11 +57,7 @@ def _spec(path: Path, geometry: Geometry, options: EngineOptions) -> ModelSpec:
 def _measure(spec: ModelSpec, name: str) -> Json:
     """In a process of its own, since a crash is one of the things to report."""
     try:
-        found: Json = run_isolated(
-            f"running {name}",
-            "measure.gpu_trials.measure",
-            replace(spec, options=replace(spec.options, **_ENGINES[name])),
-        )
+        found = measure_gpu_engine(replace(spec, options=replace(spec.options, **_ENGINES[name])))
     except StrataError as error:
         return {"problem": str(error).splitlines()[0]}
     if name != "plain" and found["engine"] != name:
@@ -79,7 +75,7 @@ def _judge(results: dict[str, Json]) -> None:
 
 
 def check_gpu(options: EngineOptions, reporter: Reporter, geometry: Geometry | None = None) -> Json:
-    found: Installation = run_isolated("looking for GPUs", "inspect", options.rpc)
+    found = inspect_installation(options.rpc)
     if not found.machine.gpus:
         raise StrataError("There is no GPU to check.\nIf this computer has one, `strata doctor` says why it is unused.")
     geometry, results = geometry or fitting_geometry(found.machine), {}

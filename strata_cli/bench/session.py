@@ -15,7 +15,7 @@ from strata_cli.base.progress import Reporter
 from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subject
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.llama.parent.isolated import run_isolated
+from strata_cli.llama.parent.isolated import memory_bandwidth
 from strata_cli.planning.machine import available_ram, processor_name
 from strata_cli.planning.plan import DISK, RAM, Part
 from strata_cli.planning.spec import ModelSpec
@@ -109,7 +109,7 @@ def run_benchmark(spec: ModelSpec, against: str | None, rounds: int, only: str |
             timer.measure({1: LocalSubject(baseline)}, reporter)
         other_peak = _peak_memory(baseline) if baseline else None
     with reporter.task("Measuring memory bandwidth"):
-        bandwidth = run_isolated("measuring memory", "memory_bandwidth", plan.threads)
+        bandwidth = memory_bandwidth(plan.threads)
     return {
         "format": FORMAT,
         "model": {"name": spec.name, "bytes_per_token": spec.shape.bytes_per_token, "context": plan.context},

@@ -20,7 +20,7 @@ from strata_cli.chat.prompt.prompter import format_name_of
 from strata_cli.clients.registry import running_servers
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator
-from strata_cli.llama.parent.isolated import provision_for, quantize, run_isolated
+from strata_cli.llama.parent.isolated import inspect_installation, provision_for, quantize
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store
@@ -120,7 +120,7 @@ def _findings(reference: str | None) -> Iterator[Finding]:
     yield from settings
     options = EngineOptions() if settings[-1].broken else resolve(EngineOptions, {})
     yield from _checked("Data", _storage)
-    yield from _checked("llama.cpp", lambda: _hardware(run_isolated("starting", "inspect", options.rpc)))
+    yield from _checked("llama.cpp", lambda: _hardware(inspect_installation(options.rpc)))
     yield from _checked("Model", lambda: _model(reference, options))
 
 

@@ -1,6 +1,6 @@
 """What a model gets from Strata, in words: for a start, and for `strata doctor`."""
 
-from strata_cli.planning.plan import DISK, RAM, Part, Plan
+from strata_cli.planning.plan import DISK, RAM, ExpertEngine, Part, Plan
 from strata_cli.planning.spec import ModelSpec, Provision
 
 
@@ -17,8 +17,8 @@ def _tiers(provision: Provision) -> str:
     if not plan.experts_on_host:
         return "all on the GPU"
     tiers = []
-    if plan.size(Part.EXPERT_CACHE):
-        tiers.append("Strata's GPU cache" if plan.in_stream else "llama.cpp's GPU cache")
+    if plan.expert_engine:
+        tiers.append("Strata's GPU cache" if plan.expert_engine is ExpertEngine.STRATA else "llama.cpp's GPU cache")
     elif plan.gpu_layers:
         tiers.append("no GPU cache")
     tiers.append("RAM" if plan.size(Part.EXPERTS, DISK) or tiers else "all in RAM")

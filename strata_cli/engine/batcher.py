@@ -39,7 +39,7 @@ class Batcher:
         memory = ModelMemory(model.context, model.head.context if model.head else None, rewinds=model.rewinds)
         self.store = PrefixStore(memory, slots, plan.context, plan.size(Part.PREFIX_CACHE), self.disk)
         # When experts stream to a GPU, a chunk costs much the same at any size, so small ones only waste time.
-        least_shared = plan.prefill // 4 if model.tiers.streams_experts else 0
+        least_shared = plan.prefill // 4 if plan.uploads_experts else 0
         self.scheduler = Scheduler[Sequence](self.store, Limits(slots, plan.prefill, MOST_OUTPUTS, least_shared))
         policy = (WindowPolicy if plan.gpu_layers else DraftPolicy)(spec.options.spec_min_p)
         self.runner = Runner(model, self.scheduler, policy)

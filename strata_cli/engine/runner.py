@@ -12,8 +12,8 @@ from strata_cli.engine.speculative.policy import DraftPolicy
 from strata_cli.engine.task import Task, Work
 from strata_cli.engine.types.events import FinishReason, Progress
 from strata_cli.llama.context import Chunk
+from strata_cli.llama.failures import KernelsError
 from strata_cli.llama.model import Model
-from strata_cli.llama.paging.expert_tiers import ExpertReadError
 from strata_cli.llama.vision import Projector
 
 _PICTURE_TURN_SECONDS = 0.1
@@ -109,7 +109,7 @@ class Runner:
         total = sum(tokens.values())
         try:
             experts = self._model.tiers.after_step()
-        except ExpertReadError as error:
+        except KernelsError as error:
             for task in tokens:
                 self._fail(task, error)
             return False

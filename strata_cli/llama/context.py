@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_cli.base.errors import EngineError
-from strata_cli.llama.library import llama, take_error
+from strata_cli.llama.library import llama, logged_failure
 from strata_cli.llama.threads import ThreadPool
 
 Floats = NDArray[np.float32]
@@ -30,7 +30,7 @@ def check_batch_status(status: int, doing: str) -> None:
     if status == _NO_ROOM:
         raise NoRoomError(f"The KV cache has no room to {doing}.\nRaise --max-context, or lower --prefill.")
     if status:
-        raise EngineError(f"llama.cpp could not {doing}: {take_error()}.")
+        raise logged_failure(f"llama.cpp could not {doing}")
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,15 @@ def view_floats(pointer: Any, count: int) -> Floats:
     return np.frombuffer(memoryview(floats), np.float32)
 
 
+def new_context(model: int, parameters: Any) -> int:
+    if not (handle := llama.llama_init_from_model(model, parameters)):
+        raise logged_failure("llama.cpp can't run this model", "Try a smaller --max-context, or --kv f16.")
+    return int(handle)
+
+
 class Context:
     def __init__(self, model: int, parameters: Any, threads: ThreadPool) -> None:
-        self.handle = llama.llama_init_from_model(model, parameters)
-        if not self.handle:
-            raise EngineError(take_error())
+        self.handle = new_context(model, parameters)
         self._threads = threads
         threads.attach(self.handle)
         self._memory = llama.llama_get_memory(self.handle)

@@ -3,13 +3,39 @@
 import ctypes
 import os
 import socket
-from ctypes import c_char_p, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 
 from strata_cli.base.errors import EngineError
+from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.library import Library, take_error
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 
 _GPU, _INTEGRATED_GPU = 1, 2
+_F32 = 0
+_LONG_BATCH = 4096  # tokens: more than any backend wants before it offloads
+
+
+class _Properties(ctypes.Structure):
+    """ggml_backend_dev_props."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("memory_free", c_size_t),
+        ("memory_total", c_size_t),
+        ("type", ctypes.c_int),
+        ("device_id", c_char_p),
+        ("is_asynchronous", c_bool),
+        ("has_host_buffer", c_bool),
+        ("computes_on_host_memory", c_bool),  # buffer_from_host_ptr
+        ("other_capabilities", c_bool * 2),
+    )
+
+
+class _ContextParameters(ctypes.Structure):
+    """ggml_init_params."""
+
+    _fields_ = (("memory_size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
 
 
 def _add_rpc_server(library: Library, endpoint: str) -> None:
@@ -29,7 +55,32 @@ def _add_rpc_server(library: Library, endpoint: str) -> None:
     library.call("ggml_backend_register", None, c_void_p(server))
 
 
-def find_devices(library: Library, rpc: str | None) -> tuple[Machine, list[c_void_p]]:
+def _offloads(library: Library, device: c_void_p) -> bool:
+    """Asks whether the device would take over a long batch's product."""
+    context = c_void_p(library.call("ggml_init", c_void_p, _ContextParameters(2**16, None, True)))
+    matrix = c_void_p(library.call("ggml_new_tensor_2d", c_void_p, context, _F32, c_int64(256), c_int64(_LONG_BATCH)))
+    product = c_void_p(library.call("ggml_mul_mat", c_void_p, context, matrix, matrix))
+    answer: bool = library.call("ggml_backend_dev_offload_op", c_bool, device, product)
+    library.call("ggml_free", None, context)
+    return answer
+
+
+def _describe(library: Library, kernels: Kernels | None, device: c_void_p) -> Gpu:
+    properties = _Properties()
+    library.call("ggml_backend_dev_get_props", None, device, ctypes.byref(properties))
+    return Gpu(
+        properties.name.decode(),
+        properties.description.decode(),
+        properties.memory_free,
+        properties.memory_total,
+        integrated=properties.type == _INTEGRATED_GPU or properties.computes_on_host_memory,
+        pins_memory=properties.has_host_buffer,
+        offloads=_offloads(library, device),
+        runs_strata_engine=kernels is not None and kernels.runs_gpu_engine(device),
+    )
+
+
+def find_devices(library: Library, kernels: Kernels | None, rpc: str | None) -> tuple[Machine, list[c_void_p]]:
     """The machine, and ggml's handle for each of its GPUs. Call it once in a process."""
     path = os.environ.get("GGML_BACKEND_PATH")  # ggml's own variable, for a backend that was built apart from it
     if path and not library.call("ggml_backend_load", c_void_p, os.fsencode(path)):
@@ -39,14 +90,8 @@ def find_devices(library: Library, rpc: str | None) -> tuple[Machine, list[c_voi
     found: dict[str, tuple[Gpu, c_void_p]] = {}
     for index in range(library.call("ggml_backend_dev_count", c_size_t)):
         device = c_void_p(library.call("ggml_backend_dev_get", c_void_p, c_size_t(index)))
-        kind = library.call("ggml_backend_dev_type", ctypes.c_int, device)
-        if kind in (_GPU, _INTEGRATED_GPU):
-            free, total = c_size_t(), c_size_t()
-            library.call("ggml_backend_dev_memory", None, device, ctypes.byref(free), ctypes.byref(total))
-            name, about = (
-                library.call(f"ggml_backend_dev_{w}", c_char_p, device).decode() for w in ("name", "description")
-            )
-            shared = kind == _INTEGRATED_GPU or name.startswith(("MTL", "Metal"))
-            found[name] = Gpu(name, about, free.value, total.value, shared), device
+        if library.call("ggml_backend_dev_type", ctypes.c_int, device) in (_GPU, _INTEGRATED_GPU):
+            gpu = _describe(library, kernels, device)
+            found[gpu.name] = gpu, device
     chosen = [pair for pair in found.values() if not pair[0].integrated] or list(found.values())[:1]
     return Machine(available_ram(), usable_cores(), tuple(gpu for gpu, _ in chosen)), [device for _, device in chosen]

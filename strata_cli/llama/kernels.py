@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import strata_cli.llama
+from strata_cli.llama.failures import ERROR_OF_CODE, Code
 from strata_cli.llama.library import Library
 from strata_cli.packs.header import TYPES, TensorInfo
 
@@ -37,6 +38,7 @@ class Kernels:
         try:
             self.handle = ctypes.CDLL(str(path))
             self.handle.strata_problem.restype = self.handle.strata_kernels.restype = ctypes.c_char_p
+            self.handle.strata_last_reason.restype = ctypes.c_char_p
         except (OSError, AttributeError) as error:
             raise KernelsUnavailableError(str(error)) from None
         if problem := self.handle.strata_problem():
@@ -87,17 +89,20 @@ class Kernels:
     def warm_layer(self, layer: int, profile: Sequence[float]) -> None:
         self.handle.strata_warm_layer(layer, (ctypes.c_float * len(profile))(*profile))
 
-    def _problem(self, function: str, *arguments: object) -> str:
-        call = getattr(self.handle, function)
-        call.restype = ctypes.c_char_p
-        return str(call(*arguments).decode(errors="replace"))
+    def check(self, code: int) -> None:
+        """Raises the error that a C function's code stands for."""
+        if code != Code.OK:
+            raise ERROR_OF_CODE[Code(code)](self.handle.strata_last_reason().decode(errors="replace"))
 
-    def open_disk_tier(self, budget: int) -> str:
-        """Returns why it failed, or nothing; as does the next."""
-        return self._problem("strata_open_disk_tier", ctypes.c_uint64(budget))
+    def open_disk_tier(self, budget: int) -> None:
+        self.check(self.handle.strata_open_disk_tier(ctypes.c_uint64(budget)))
 
-    def take_disk_error(self) -> str:
-        return self._problem("strata_take_disk_error")
+    def check_disk_reads(self) -> None:
+        """Raises ExpertReadError if one has failed since the last call."""
+        self.check(self.handle.strata_take_disk_error())
+
+    def runs_gpu_engine(self, device: ctypes.c_void_p) -> bool:
+        return bool(self.handle.strata_gpu_serves(device))
 
     def close_tiers(self) -> None:
         self.handle.strata_close_tiers()

@@ -12,6 +12,7 @@ import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from strata_cli.base.errors import EngineError
+from strata_cli.llama.failures import OutOfMemoryError
 
 PINNED_VERSION = "0.3.38"
 _WARNING_LEVEL, _ERROR_LEVEL = 3, 4
@@ -20,6 +21,8 @@ _WARNING_LEVEL, _ERROR_LEVEL = 3, 4
 llama: Any = llama_cpp.llama_cpp
 
 _BUFFER_LINE = re.compile(rb"(\S+) +(model|KV|RS|compute|MoE cache) (?:buffer )?size = +([0-9.]+) MiB")
+# llama.cpp returns a null pointer whatever went wrong, so only its log tells a want of memory from a bad file.
+_OUT_OF_MEMORY = re.compile(r"(failed|unable) to (allocate|reserve)|bad.alloc|out of memory", re.IGNORECASE)
 
 # llama.cpp's log callback is one per process.
 _errors: deque[str] = deque(maxlen=8)
@@ -55,6 +58,12 @@ def take_error() -> str:
     first = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return re.sub(r"^\w+: (error loading model: )?", "", first).rstrip(".")
+
+
+def logged_failure(what: str, advice: str = "") -> EngineError:
+    """The error to raise for a call that failed: `what`, the cause from llama.cpp's log, and the advice."""
+    kind = OutOfMemoryError if any(map(_OUT_OF_MEMORY.search, _errors)) else EngineError
+    return kind(f"{what}: {take_error()}.\n{advice}".rstrip())
 
 
 class Library:

@@ -6,13 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from strata_cli.base.errors import EngineError
 from strata_cli.llama.context import Context
 from strata_cli.llama.library import llama
 from strata_cli.llama.paging.kv_residence import kv_in_ram
-from strata_cli.llama.parameters import Weights, context_error, context_parameters
+from strata_cli.llama.parameters import Weights, context_parameters
 from strata_cli.llama.threads import ThreadPool
-from strata_cli.planning.plan import DISK, Part, Plan
+from strata_cli.planning.plan import DISK, ExpertEngine, Part, Plan
 from strata_cli.planning.spec import ModelSpec
 
 
@@ -39,9 +38,10 @@ class Loader:
         weights.parameters.load_mtp = with_head
         weights.place(plan, self._devices, self._expert_buffer_type)
         # llama.cpp uses a GPU's own pinned memory only when it maps nothing.
-        weights.read(mapped=plan.in_stream or not plan.pinned, table_on_disk=plan.size(Part.TABLE, DISK) > 0)
+        is_mapped = plan.expert_engine is ExpertEngine.STRATA or not plan.pinned
+        weights.read(mapped=is_mapped, table_on_disk=plan.size(Part.TABLE, DISK) > 0)
         # Repacking copies experts into a layout that neither the disk nor a GPU's cache can use.
-        weights.parameters.use_extra_bufts = not (plan.size(Part.EXPERTS, DISK) or plan.size(Part.EXPERT_CACHE))
+        weights.parameters.use_extra_bufts = not (plan.size(Part.EXPERTS, DISK) or plan.expert_engine)
         handle = weights.load(self._progress)
         undo.callback(llama.llama_model_free, handle)
         self._kept_alive.append(weights)
@@ -52,10 +52,7 @@ class Loader:
 
     def open_context(self, model: int, parameters: Any, undo: ExitStack) -> Context:
         is_head = parameters.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
-        try:
-            with kv_in_ram(frozenset() if is_head else self.plan.kv_in_ram, self._devices):
-                context = Context(model, parameters, self._threads)
-        except EngineError as error:
-            raise context_error(error) from None
+        with kv_in_ram(frozenset() if is_head else self.plan.kv_in_ram, self._devices):
+            context = Context(model, parameters, self._threads)
         undo.callback(context.close)
         return context

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from strata_cli.base.errors import EngineError
 from strata_cli.llama.devices import find_devices
 from strata_cli.llama.draft_head import load_head
-from strata_cli.llama.gpu.engine import GpuEngine, why_unavailable
-from strata_cli.llama.gpu.start import GpuStart, Loaded, OtherEngineError
+from strata_cli.llama.failures import OutOfMemoryError
+from strata_cli.llama.gpu.engine import GpuEngine
+from strata_cli.llama.gpu.start import GpuStart, Loaded
 from strata_cli.llama.grammar import Grammars
 from strata_cli.llama.kernel_coverage import types_without_kernel
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
@@ -23,7 +23,7 @@ from strata_cli.llama.threads import ThreadPool
 from strata_cli.llama.vision import Projector
 from strata_cli.llama.vocabulary import Vocabulary
 from strata_cli.planning.machine import Machine
-from strata_cli.planning.plan import RAM, Part, Plan, make_plan
+from strata_cli.planning.plan import RAM, ExpertEngine, Part, Plan, make_plan
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 _SHRINKS = (0.85, 0.85, 0.7, 0.5)  # of the memory that the plan took, after each failed allocation
@@ -47,7 +47,7 @@ class Model:
         self._notices: list[str] = []
         self._kept_alive: list[object] = []
         self.kernels = self._load_kernels()
-        machine, self._devices = find_devices(self._library, spec.options.rpc)
+        machine, self._devices = find_devices(self._library, self.kernels, spec.options.rpc)
         self._gpus = machine.gpu_descriptions
         self._pool = ThreadPool(
             self._library, self.kernels, spec.options.threads or machine.cores, fixed=bool(spec.options.threads)
@@ -55,9 +55,12 @@ class Model:
         self._spec = with_usable_head(spec)
         if self._spec.head_problem:
             self._notices.append(f"No draft head: {self._spec.head_problem}.")
-        unavailable = why_unavailable(self.kernels, self._devices)
-        self.gpu_start = GpuStart(self._spec, self._gpus, unavailable, self._notices.append, afresh=recalibrate)
-        self._load_what_fits(machine)
+        self.gpu_start = GpuStart(
+            self._spec, machine, self._notices.append, has_kernels=self.kernels is not None, afresh=recalibrate
+        )
+        for engine in self.gpu_start.engines:
+            if self._load_what_fits(machine, engine):
+                break
         if self.kernels:
             self.kernels.take_attention()
         self.grammars = Grammars(self.vocabulary)
@@ -76,30 +79,32 @@ class Model:
             )
             return None
 
-    def _load_what_fits(self, machine: Machine) -> None:
+    def _load_what_fits(self, machine: Machine, engine: ExpertEngine) -> bool:
+        """False if the engine was turned down, and nothing is loaded."""
         options, shrinks = self._spec.options, iter(_SHRINKS)
         while True:
             with Measurer(self._spec, self._library, self._devices) as measure:
-                self.plan = make_plan(self._spec.shape, machine, options, measure, in_stream=self.gpu_start.in_stream)
+                self.plan = make_plan(self._spec.shape, machine, options, measure, engine)
             allocations.clear()
             try:
                 with ExitStack() as undo:
-                    self._load(undo)
+                    if not self._load(undo):
+                        return False
                     undo.pop_all()
-                return
-            except OtherEngineError:
-                continue
-            except EngineError as error:
-                if "alloc" not in str(error) or not (share := next(shrinks, None)):
+                    return True
+            except OutOfMemoryError:
+                if not (share := next(shrinks, None)):
                     raise
                 self._notices.append("Memory ran out while loading, so Strata is using less than it planned to.")
                 machine = _shrunk(machine, self.plan, share, options.vram_reserve_mib * 2**20)
                 options = replace(options, expert_cache="off" if options.expert_cache == "off" else "auto")
 
-    def _load(self, undo: ExitStack) -> None:
+    def _load(self, undo: ExitStack) -> bool:
         spec, plan = self._spec, self.plan
         with_head = bool(spec.shape.draft_layers and plan.draft_tokens)
-        engine = GpuEngine(spec, plan, self.kernels, self._devices) if plan.in_stream and self.kernels else None
+        engine = None
+        if plan.expert_engine is ExpertEngine.STRATA and self.kernels:
+            engine = GpuEngine(spec, plan, self.kernels, self._devices)
         host_type = self._host_buffer_type()
 
         def expert_type(layer: int) -> int:
@@ -114,18 +119,22 @@ class Model:
         undo.callback(self.tiers.close)
         self.tiers.warm(self._progress, engine.first_held(self.tiers.profile) if engine else None)
         loaded = Loaded(loader, self._handle, self.vocabulary, self.tiers, engine)
-        self.context, self.plan = self.gpu_start.open(loaded, undo)
+        if not (context := self.gpu_start.open(loaded, undo)):
+            return False
+        self.context, self.plan = context, self.gpu_start.tuned(plan)
+        self.tiers.restart_counting()
         self.head = load_head(loader, self._handle, self.context, undo) if with_head else None
         self.projector = None
         if spec.projector:
             self.projector = Projector(
                 spec.projector, self._handle, plan.threads, use_gpu=not plan.size(Part.PROJECTOR, RAM)
             )
+        return True
 
     def _host_buffer_type(self) -> int:
         """Pinned memory if the plan has it. Asked for the CPU's, llama.cpp picks the best, and Strata's is first."""
         call = self._library.call
-        is_pinned = self.plan.pinned and not self.plan.in_stream
+        is_pinned = self.plan.pinned and self.plan.expert_engine is not ExpertEngine.STRATA
         pinned = is_pinned and call("ggml_backend_dev_host_buffer_type", ctypes.c_void_p, self._devices[0])
         return int(pinned or call("ggml_backend_cpu_buffer_type", ctypes.c_void_p))
 
@@ -135,7 +144,6 @@ class Model:
             plan=self.plan,
             gpus=self._gpus,
             kernels=self.kernels.description if self.kernels else None,
-            expert_engine=self.tiers.gpu_engine,
             notices=tuple(dict.fromkeys(self._notices)),
             allocated=dict(+allocations),
             vocabulary_size=vocabulary.size,

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from strata_cli.base.errors import EngineError
-from strata_cli.llama.library import llama, take_error
+from strata_cli.llama.library import llama, logged_failure
 from strata_cli.packs.header import Header
 from strata_cli.planning.plan import MOST_OUTPUTS, SHORT_BATCH, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR, vocabulary_size
@@ -72,7 +71,7 @@ class Weights:
         if not plan.gpu_layers:
             return
         if self._is_head:  # all of it goes with the model's output
-            self._use([devices[plan.gpus.index(plan.homes[-1])]], -1, ())
+            self._use([devices[plan.gpus.index(plan.layer_places[-1])]], -1, ())
         else:
             self._use(devices, plan.gpu_layers + shape.nextn_layers, plan.split)
         on_host = list(range(layers)) if plan.experts_on_host and not self._is_head else []
@@ -106,9 +105,7 @@ class Weights:
         self._pointed_to += [metadata, callback]
         names = (ctypes.c_char_p * len(self._paths))(*map(os.fsencode, self._paths))
         if not (handle := llama.llama_model_load_from_splits(names, len(names), self.parameters)):
-            raise EngineError(
-                f"llama.cpp can't load {self._paths[0]}: {take_error()}.\nIf the file is damaged, download it again."
-            )
+            raise logged_failure(f"llama.cpp can't load {self._paths[0]}", "If the file is damaged, download it again.")
         return int(handle)
 
 
@@ -137,7 +134,3 @@ def head_parameters(spec: ModelSpec, plan: Plan, target: int) -> Any:
     parameters.n_ubatch = max(min(parameters.n_batch // 4, SHORT_BATCH), MOST_OUTPUTS)
     parameters.n_ctx += 256  # guesses for one slot stay in its cache while the next slot drafts
     return parameters
-
-
-def context_error(cause: object) -> EngineError:
-    return EngineError(f"llama.cpp can't run this model: {cause}.\nTry a smaller --max-context, or --kv f16.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from strata_cli.base.options import EngineOptions
-from strata_cli.planning.layout import MOST_OUTPUTS, RAM, SHORT_BATCH, Plan
+from strata_cli.planning.layout import MOST_OUTPUTS, RAM, SHORT_BATCH, ExpertEngine, Plan
 from strata_cli.planning.shape import Layer, ModelShape
 
 _KV_BYTES = {"f16": 2.0, "int8": 34 / 32, "q4": 18 / 32}
@@ -35,12 +35,12 @@ def _kv_bytes(layer: Layer, shape: ModelShape, plan: Plan, options: EngineOption
 def estimate_buffers(shape: ModelShape, plan: Plan, options: EngineOptions) -> Buffers:
     logits, mask = MOST_OUTPUTS * shape.vocabulary * 4, plan.prefill * plan.context * 2
     activations = plan.prefill * shape.activation_width * 4
-    compute = Counter(dict.fromkeys(plan.homes, max(activations, logits) + mask))
-    hands_over = plan.experts_on_host and plan.gpu_layers > 0 and not plan.in_stream
-    if RAM not in plan.homes:
-        compute[RAM] = mask + plan.prefill * shape.hidden * 8 + activations * hands_over
+    compute = Counter(dict.fromkeys(plan.layer_places, max(activations, logits) + mask))
+    hands_over = plan.experts_on_host and plan.gpu_layers > 0 and plan.expert_engine is not ExpertEngine.STRATA
+    if RAM not in plan.layer_places:
+        compute[RAM] = mask + plan.prefill * shape.hidden * 8 + (activations if hands_over else 0)
     if hands_over:  # a long batch uploads a layer's experts to the first GPU
-        compute[plan.homes[-plan.gpu_layers]] += shape.largest_expert_layer
+        compute[plan.layer_places[-plan.gpu_layers]] += shape.largest_expert_layer
     head = sum(_kv_bytes(layer, shape, plan, options) for layer in shape.draft_layers)
     if shape.draft_layers:
         head += max((activations + mask) * SHORT_BATCH // max(plan.prefill, 4 * SHORT_BATCH), logits)
@@ -49,7 +49,7 @@ def estimate_buffers(shape: ModelShape, plan: Plan, options: EngineOptions) -> B
         kv={index: _kv_bytes(layer, shape, plan, options) for index, layer in enumerate(shape.layers)},
         state={index: layer.state_bytes * copies for index, layer in enumerate(shape.layers)},
         compute=compute,
-        head={plan.homes[-1]: head},
+        head={plan.layer_places[-1]: head},
         snapshots=plan.snapshots if shape.recurrent else None,
         estimated=True,
     )

@@ -26,6 +26,13 @@ class Part(StrEnum):
     PREFIX_CACHE = "prefix cache"
 
 
+class ExpertEngine(StrEnum):
+    """Whose code runs a GPU's expert cache."""
+
+    STRATA = "strata"  # inside the GPU's stream, with the CPU computing the misses meanwhile
+    LLAMA = "llama"
+
+
 class DoesNotFitError(StrataError):
     def __init__(self, place: str, shortfall: int, advice: str = "") -> None:
         super().__init__(place, shortfall, advice)
@@ -47,10 +54,10 @@ class Plan:
     gpu_layers: int  # counted from the output, which is one of them
     gpus: tuple[str, ...]
     split: tuple[float, ...]  # each GPU's share of those layers
-    homes: tuple[str, ...]  # the place of each layer, and then of the output
+    layer_places: tuple[str, ...]  # the place of each layer, and then of the output
     experts_on_host: bool
     head_experts_on_host: bool
-    in_stream: bool  # the expert cache is Strata's, which runs in the GPU's stream
+    expert_engine: ExpertEngine | None  # None where there is no expert cache
 
     places: Mapping[str, Mapping[Part, int]] = field(default_factory=dict)  # bytes, by GPU name, RAM or DISK
     estimated: bool = True  # from the header's keys, without asking llama.cpp
@@ -59,12 +66,18 @@ class Plan:
     kv_in_ram: frozenset[int] = frozenset()  # layers on a GPU whose KV cache is not
     pinned_layers: frozenset[int] = frozenset()  # whose experts are in pinned memory
     prefill_compute: Mapping[str, int] = field(default_factory=dict)  # llama.cpp's whole compute buffer, by GPU
-    lent: Mapping[str, int] = field(default_factory=dict)  # the end of that, which is expert cache between long batches
+    # By GPU, the end of that buffer. Only a long batch needs it, so at other times it is part of the expert cache.
+    cache_in_compute: Mapping[str, int] = field(default_factory=dict)
+    uploads_experts: bool = False  # a long batch sends experts from RAM to a GPU
     pcie_frac: float = 0
 
     @property
     def pinned(self) -> bool:
         return bool(self.pinned_layers)
+
+    def place_of(self, layer: int) -> str:
+        """A draft head's layers are numbered after the model's, and go with the output."""
+        return self.layer_places[min(layer, len(self.layer_places) - 1)]
 
     def size(self, part: Part, place: str | None = None) -> int:
         return sum(parts.get(part, 0) for name, parts in self.places.items() if place in (None, name))

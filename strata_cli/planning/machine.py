@@ -24,6 +24,9 @@ class Gpu:
     free: int
     total: int
     integrated: bool = False  # its memory is the system's RAM
+    pins_memory: bool = False  # it can give out pinned RAM, which uploads at the link's full speed
+    offloads: bool = False  # it takes over a long batch's products whose weights are in RAM
+    runs_strata_engine: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.planning.buffers import Buffers, Measure
-from strata_cli.planning.layout import DISK, GIB, MIB, RAM, SHORT_BATCH, DoesNotFitError, Part, Plan
+from strata_cli.planning.layout import DISK, GIB, MIB, RAM, SHORT_BATCH, DoesNotFitError, ExpertEngine, Part, Plan
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.shape import ModelShape
 
@@ -30,7 +30,7 @@ class PlanInputs:
     machine: Machine
     options: EngineOptions
     measure: Measure
-    may_stream: bool  # Strata's GPU engine can run on this machine
+    engine: ExpertEngine  # the one to try first
     head_experts_on_host: bool  # whenever the model's are
 
     @property
@@ -45,8 +45,8 @@ class PlanInputs:
 def _kv_in_ram(plan: Plan, buffers: Buffers, resident: int | None) -> frozenset[int]:
     """The layers whose cache must leave each GPU for it to hold at most `resident` tokens' worth, largest first."""
     moved: set[int] = set()
-    for gpu in set(plan.homes) - {RAM} if resident is not None else ():
-        sizes = {layer: size for layer, size in buffers.kv.items() if plan.homes[layer] == gpu}
+    for gpu in set(plan.layer_places) - {RAM} if resident is not None else ():
+        sizes = {layer: size for layer, size in buffers.kv.items() if plan.layer_places[layer] == gpu}
         excess = sum(sizes.values()) * (plan.context - (resident or 0)) // plan.context
         for layer in sorted(sizes, key=lambda layer: -sizes[layer]):
             if excess > 0:
@@ -60,10 +60,10 @@ class _Placement:
         self.inputs, self.plan, self.sequences = inputs, candidate, sequences
         self.shape, self.options = inputs.shape, inputs.options
         self.places: dict[str, Counter[Part]] = {name: Counter() for name in (*inputs.room, RAM, DISK)}
-        self.lent: dict[str, int] = {}
-        self.experts: Counter[str] = Counter()  # by the home of their layers
-        for layer, home in zip(self.shape.layers, candidate.homes[:-1], strict=True):
-            self.experts[home] += layer.expert_bytes
+        self.cache_in_compute: dict[str, int] = {}
+        self.experts: Counter[str] = Counter()  # by the place of their layers
+        for layer, place in zip(self.shape.layers, candidate.layer_places[:-1], strict=True):
+            self.experts[place] += layer.expert_bytes
 
     @cached_property
     def buffers(self) -> Buffers:
@@ -82,34 +82,34 @@ class _Placement:
                 raise (DoesNotFitError if place == RAM else error)(place, -self.spare(place))
 
     def _place_weights(self) -> None:
-        shape, places, homes = self.shape, self.places, self.plan.homes
-        for layer, home in zip(shape.layers, homes[:-1], strict=True):
-            places[home][Part.DENSE] += layer.dense_bytes
-            places[home][Part.EXPERTS] += 0 if self.plan.experts_on_host else layer.expert_bytes
+        shape, places, layer_places = self.shape, self.places, self.plan.layer_places
+        for layer, place in zip(shape.layers, layer_places[:-1], strict=True):
+            places[place][Part.DENSE] += layer.dense_bytes
+            places[place][Part.EXPERTS] += 0 if self.plan.experts_on_host else layer.expert_bytes
         places[RAM][Part.DENSE] += shape.embedding_bytes
-        tied_copy = shape.embedding_bytes if homes[-1] != RAM else 0
-        places[homes[-1]][Part.DENSE] += (shape.output_bytes or tied_copy) + shape.other_bytes
-        places[homes[0]][Part.PROJECTOR] += shape.projector_bytes * 3 // 2  # with its own compute buffer
+        tied_copy = shape.embedding_bytes if layer_places[-1] != RAM else 0
+        places[layer_places[-1]][Part.DENSE] += (shape.output_bytes or tied_copy) + shape.other_bytes
+        places[layer_places[0]][Part.PROJECTOR] += shape.projector_bytes * 3 // 2  # with its own compute buffer
 
     def _place_buffers(self, buffers: Buffers, kv_in_ram: frozenset[int]) -> None:
-        places, homes = self.places, self.plan.homes
+        places, layer_places = self.places, self.plan.layer_places
         for layer, size in buffers.kv.items():
-            places[RAM if layer in kv_in_ram else homes[layer]][Part.KV] += size
+            places[RAM if layer in kv_in_ram else layer_places[layer]][Part.KV] += size
         for layer, size in buffers.state.items():
-            places[homes[layer]][Part.STATE] += size * self.sequences // self.plan.sequences
+            places[layer_places[layer]][Part.STATE] += size * self.sequences // self.plan.sequences
         for place, size in buffers.compute.items():
             places[place][Part.COMPUTE] += size
-        for gpu in {homes[layer] for layer in kv_in_ram}:
+        for gpu in {layer_places[layer] for layer in kv_in_ram}:
             places[gpu][Part.COMPUTE] += max(buffers.kv[layer] for layer in kv_in_ram)  # ggml copies one in at a time
 
     def _place_head(self, buffers: Buffers) -> None:
-        shape, places, home = self.shape, self.places, self.plan.homes[-1]
-        places[home][Part.DRAFT_HEAD] += shape.draft_dense_bytes
-        places[RAM if self.plan.head_experts_on_host else home][Part.DRAFT_HEAD] += shape.draft_expert_bytes
+        shape, places, place = self.shape, self.places, self.plan.layer_places[-1]
+        places[place][Part.DRAFT_HEAD] += shape.draft_dense_bytes
+        places[RAM if self.plan.head_experts_on_host else place][Part.DRAFT_HEAD] += shape.draft_expert_bytes
         for place, size in buffers.head.items():
             places[place][Part.DRAFT_HEAD] += size
-        if self.plan.in_stream and self.plan.head_experts_on_host:
-            self.experts[home] += shape.draft_expert_bytes
+        if self.plan.expert_engine is ExpertEngine.STRATA and self.plan.head_experts_on_host:
+            self.experts[place] += shape.draft_expert_bytes
 
     def _place_llama_cache(self, gpus: list[str]) -> None:
         """llama.cpp takes one size, and divides it as it does the layers."""
@@ -129,21 +129,21 @@ class _Placement:
         own = max(min(self.spare(gpu), wanted), 0)
         if own < wanted and self.plan.prefill > SHORT_BATCH:
             short = self.inputs.measure(replace(self.plan, prefill=SHORT_BATCH), self.options).compute.get(gpu, 0)
-            self.lent[gpu] = max(min(self.buffers.compute.get(gpu, 0) - short, wanted - own), 0)
-        size = own + self.lent.get(gpu, 0)
+            self.cache_in_compute[gpu] = max(min(self.buffers.compute.get(gpu, 0) - short, wanted - own), 0)
+        size = own + self.cache_in_compute.get(gpu, 0)
         least = self.experts[gpu] * min(shape.experts_used + 2, shape.experts) // shape.experts
         least = least if self.options.expert_cache == "auto" else max(least, wanted)
         if size < least:
             raise DoesNotFitError(gpu, least - size)
         parts[Part.EXPERT_CACHE] = size
         # A long batch uploads whole layers into the cache's own buffer, so that is never smaller than one.
-        parts[Part.COMPUTE] += max(shape.largest_expert_layer - own, 0) - self.lent.get(gpu, 0)
+        parts[Part.COMPUTE] += max(shape.largest_expert_layer - own, 0) - self.cache_in_compute.get(gpu, 0)
 
     def _place_caches(self) -> None:
         gpus = [name for name in self.inputs.room if self.experts[name]]
-        if not self.plan.in_stream:
-            if gpus and self.plan.experts_on_host and self.inputs.may_cache:
-                self._place_llama_cache(gpus)
+        if self.plan.expert_engine is ExpertEngine.LLAMA:
+            self._place_llama_cache(gpus)
+        if self.plan.expert_engine is not ExpertEngine.STRATA:
             self._require_room(CacheTooLargeError)
             return
         asked, total = self.options.expert_cache, sum(self.experts[name] for name in gpus)
@@ -179,12 +179,12 @@ class _Placement:
     def _pinned_layers(self, with_head: bool) -> frozenset[int]:
         """Pinned memory uploads at the link's full speed. With llama.cpp's cache it is all of the experts or none."""
         plan, machine = self.plan, self.inputs.machine
-        has_card = any(not gpu.integrated and not gpu.name.startswith("RPC") for gpu in machine.gpus)
+        has_card = any(gpu.pins_memory and not gpu.integrated for gpu in machine.gpus)
         if not (has_card and plan.gpu_layers and plan.experts_on_host) or self.places[DISK][Part.EXPERTS]:
             return frozenset()
         layers = self.shape.layers + (self.shape.draft_layers if with_head and plan.head_experts_on_host else ())
         sizes = {index: layer.expert_bytes for index, layer in enumerate(layers) if layer.expert_bytes}
-        if not plan.in_stream:
+        if plan.expert_engine is not ExpertEngine.STRATA:
             return frozenset(sizes if self.spare(RAM) >= _PAGEABLE_RESERVE else ())
         room = min(sum(sizes.values()) + self.spare(RAM) - _PAGEABLE_RESERVE, machine.ram * _PINNABLE_SHARE)
         pinned = set()
@@ -210,8 +210,12 @@ class _Placement:
         self._place_in_ram()
         self._require_room()
         pinned = self._pinned_layers(with_head=drafts > 0)
+        has_cache = any(parts[Part.EXPERT_CACHE] for parts in self.places.values())
+        offloading = {gpu.name for gpu in self.inputs.machine.gpus if gpu.offloads}
         return replace(
             plan,
+            expert_engine=plan.expert_engine if has_cache else None,
+            uploads_experts=plan.experts_on_host and not offloading.isdisjoint(plan.layer_places),
             sequences=self.sequences,
             places={name: dict(+parts) for name, parts in self.places.items() if +parts},
             estimated=buffers.estimated,
@@ -220,7 +224,7 @@ class _Placement:
             kv_in_ram=kv_in_ram,
             pinned_layers=pinned,
             prefill_compute={gpu: buffers.compute[gpu] for gpu in self.inputs.room if gpu in buffers.compute},
-            lent={gpu: size for gpu, size in self.lent.items() if size},
+            cache_in_compute={gpu: size for gpu, size in self.cache_in_compute.items() if size},
             pcie_frac=(0.5 if pinned else 0.2) if options.pcie_frac is None else options.pcie_frac,
         )
 

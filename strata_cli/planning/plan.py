@@ -9,7 +9,18 @@ from itertools import accumulate, product
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.planning.buffers import Measure, estimate_buffers
-from strata_cli.planning.layout import DISK, GIB, MIB, MOST_OUTPUTS, RAM, SHORT_BATCH, DoesNotFitError, Part, Plan
+from strata_cli.planning.layout import (
+    DISK,
+    GIB,
+    MIB,
+    MOST_OUTPUTS,
+    RAM,
+    SHORT_BATCH,
+    DoesNotFitError,
+    ExpertEngine,
+    Part,
+    Plan,
+)
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.placement import CacheTooLargeError, PlanInputs, place
 from strata_cli.planning.shape import ModelShape
@@ -17,7 +28,7 @@ from strata_cli.planning.summary import describe_plan
 
 __all__ = [
     "DISK", "GIB", "MIB", "MOST_OUTPUTS", "RAM", "SHORT_BATCH",
-    "DoesNotFitError", "Part", "Plan", "describe_plan", "make_plan",
+    "DoesNotFitError", "ExpertEngine", "Part", "Plan", "describe_plan", "make_plan",
 ]  # fmt: skip
 
 _CONTEXTS = (65_536, 32_768, 16_384, 8192)
@@ -28,7 +39,8 @@ _SNAPSHOTS = 3  # each draft token costs a snapshot of the recurrent state
 
 # The most that a default may take of the memory that it shares with experts that don't all fit there.
 _CONTEXT_SHARE_OF_VRAM, _CONTEXT_SHARE_OF_RAM = 1 / 2, 1 / 16
-_STATE_SHARE, _LENT_SHARE = 0.15, 2 / 3
+_STATE_SHARE = 0.15
+_COMPUTE_SHARE_OF_CACHE = 2 / 3  # the most of the expert cache that a long batch may empty
 
 
 def _split(inputs: PlanInputs) -> tuple[float, ...]:
@@ -37,21 +49,22 @@ def _split(inputs: PlanInputs) -> tuple[float, ...]:
     return tuple(share / (sum(shares) or 1) for share in shares)
 
 
-def _home(inputs: PlanInputs, gpu_layers: int, index: int) -> str:
+def _layer_place(inputs: PlanInputs, gpu_layers: int, index: int) -> str:
     """As llama.cpp deals out the layers. Those that the file declares for an MTP head count, loaded or not."""
     layers, hidden, split = len(inputs.shape.layers), inputs.shape.nextn_layers, _split(inputs)
     first = layers + 1 - gpu_layers
     if index < first:
         return RAM
-    share = (index - first + hidden * (index == layers)) / (gpu_layers + hidden)
+    position = index + hidden if index == layers else index  # the output comes after the head's layers
+    share = (position - first) / (gpu_layers + hidden)
     return inputs.machine.gpus[min(bisect_right(list(accumulate(split)), share), len(split) - 1)].name
 
 
 def _arrangements(inputs: PlanInputs, context: int, prefill: int, gpu_layers: int) -> Iterator[Plan]:
     """The ways to keep the experts, fastest first."""
     shape, options = inputs.shape, inputs.options
-    homes = tuple(_home(inputs, gpu_layers, index) for index in range(len(shape.layers) + 1))
-    expert_homes = {homes[index] for index, layer in enumerate(shape.layers) if layer.expert_bytes}
+    layer_places = tuple(_layer_place(inputs, gpu_layers, index) for index in range(len(shape.layers) + 1))
+    expert_places = {layer_places[index] for index, layer in enumerate(shape.layers) if layer.expert_bytes}
     candidate = Plan(
         context=context,
         prefill=min(prefill, max(context, MOST_OUTPUTS)),
@@ -61,20 +74,23 @@ def _arrangements(inputs: PlanInputs, context: int, prefill: int, gpu_layers: in
         gpu_layers=gpu_layers,
         gpus=tuple(inputs.room),
         split=_split(inputs),
-        homes=homes,
+        layer_places=layer_places,
         experts_on_host=False,
         head_experts_on_host=False,
-        in_stream=False,
+        expert_engine=None,
     )
     forced = options.expert_cache != "auto" or options.ram_budget_gib is not None or options.expert_engine == "strata"
-    if not expert_homes or not (forced or RAM in expert_homes):
+    if not expert_places or not (forced or RAM in expert_places):
         yield candidate
-    if not expert_homes:
+    if not expert_places:
         return
     on_host = replace(candidate, experts_on_host=True, head_experts_on_host=inputs.head_experts_on_host)
-    if inputs.may_stream and inputs.may_cache and expert_homes - {RAM}:
-        yield replace(on_host, in_stream=True)
-    yield on_host
+    if not (inputs.may_cache and expert_places - {RAM}):
+        yield on_host
+        return
+    if inputs.engine is ExpertEngine.STRATA:
+        yield replace(on_host, expert_engine=ExpertEngine.STRATA)
+    yield replace(on_host, expert_engine=ExpertEngine.LLAMA)
 
 
 def _crowds_the_cache(result: Plan | DoesNotFitError, shape: ModelShape) -> bool:
@@ -112,7 +128,8 @@ def _is_modest(plan: Plan) -> bool:
         experts = plan.size(Part.EXPERT_CACHE, name) + plan.size(Part.EXPERTS, name)
         squeezed = plan.size(Part.EXPERTS, DISK) > 0 if name == RAM else plan.experts_on_host
         share = _CONTEXT_SHARE_OF_RAM if name == RAM else _CONTEXT_SHARE_OF_VRAM
-        if squeezed and (flexible > (flexible + experts) * share or plan.lent.get(name, 0) > experts * _LENT_SHARE):
+        empties_the_cache = plan.cache_in_compute.get(name, 0) > experts * _COMPUTE_SHARE_OF_CACHE
+        if squeezed and (flexible > (flexible + experts) * share or empties_the_cache):
             return False
     return True
 
@@ -188,22 +205,25 @@ def _advice(inputs: PlanInputs) -> str:
     return "Close other programs, or choose a smaller quantization."
 
 
+def _default_engine(machine: Machine, options: EngineOptions) -> ExpertEngine:
+    is_wanted = options.backend == "strata" and options.expert_engine != "llama"
+    can_run = all(gpu.runs_strata_engine for gpu in machine.gpus)
+    return ExpertEngine.STRATA if is_wanted and can_run else ExpertEngine.LLAMA
+
+
 def make_plan(
     shape: ModelShape,
     machine: Machine,
     options: EngineOptions,
     measure: Measure | None = None,
-    *,
-    in_stream: bool | None = None,
+    engine: ExpertEngine | None = None,
 ) -> Plan:
-    """Without `measure` it is an estimate. `in_stream` says whether Strata's GPU engine can run, if that is known."""
+    """Without `measure` it is an estimate. `engine` is the one to prefer, if a calibration has decided."""
     if options.tensor_split and (shares := len(options.tensor_split.split(","))) != len(machine.gpus):
         raise StrataError(f"--tensor-split has {shares} shares for {len(machine.gpus)} GPUs.\nGive one for each.")
-    if in_stream is None:
-        is_wanted = options.backend == "strata" and options.expert_engine != "llama"
-        in_stream = is_wanted and all(gpu.name.startswith("CUDA") for gpu in machine.gpus)
+    engine = engine or _default_engine(machine, options)
     measure = measure or partial(estimate_buffers, shape)
-    inputs = PlanInputs(shape, machine, options, measure, in_stream, head_experts_on_host=shape.draft_expert_bytes > 0)
+    inputs = PlanInputs(shape, machine, options, measure, engine, head_experts_on_host=shape.draft_expert_bytes > 0)
     result = _solve(inputs)
     if isinstance(result, Plan):
         return result

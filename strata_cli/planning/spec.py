@@ -109,7 +109,6 @@ class ModelInfo:
     plan: Plan
     gpus: tuple[str, ...]
     kernels: str | None  # which of Strata's kernels run, if any
-    expert_engine: str | None  # whose GPU expert cache runs, if any
     notices: tuple[str, ...]
     allocated: Mapping[str, int]  # bytes by buffer, as llama.cpp reported them
     vocabulary_size: int

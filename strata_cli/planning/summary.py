@@ -6,8 +6,8 @@ from strata_cli.planning.layout import Part, Plan
 
 def _place(plan: Plan, place: str) -> str:
     sizes = {part: format_size(plan.places[place][part]) for part in Part if part in plan.places[place]}
-    if place in plan.lent:
-        sizes[Part.EXPERT_CACHE] += f" of which a long prompt borrows {format_size(plan.lent[place])}"
+    if place in plan.cache_in_compute:
+        sizes[Part.EXPERT_CACHE] += f" of which a long prompt borrows {format_size(plan.cache_in_compute[place])}"
     listing = ", ".join(f"{part} {size}" for part, size in sizes.items())
     return f"{place}: {format_size(plan.total(place))} ({listing})"
 
@@ -19,7 +19,7 @@ def describe_plan(plan: Plan) -> list[str]:
         f"{plan.threads} thread{'s' * (plan.threads > 1)}",
         f"{plan.sequences} request{'s' * (plan.sequences > 1)} at once",
     ]
-    if plan.size(Part.EXPERT_CACHE):
+    if plan.expert_engine:
         settings.append(f"--pcie-frac {plan.pcie_frac:g}")
     if plan.pinned:
         settings.append(f"{len(plan.pinned_layers)} layers' experts in pinned memory")

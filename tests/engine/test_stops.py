@@ -7,7 +7,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from strata_cli.base.sampling import recommended_sampling
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.sampling import default_sampling
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.output.stops import StopMatcher
 from strata_cli.engine.sequence import Sequence, thinking_limit
@@ -27,7 +28,7 @@ def generate(pieces, stops, cap, context=10_000, tokens=None):
     model = SimpleNamespace(
         vocabulary=vocabulary,
         plan=SimpleNamespace(context=context),
-        default_sampling=recommended_sampling({}),
+        default_sampling=default_sampling(EngineOptions(), {}, {}),
         kernels=None,
     )
     sequence = Sequence(0, Request(prompt=[END], stops=stops, max_tokens=cap, sampling=GREEDY, logprobs=0), model)

@@ -1,5 +1,6 @@
 """What is chosen and remembered for a GPU. None of it needs one."""
 
+import hashlib
 import json
 import random
 from itertools import pairwise, repeat
@@ -9,7 +10,11 @@ import pytest
 from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
 from strata_cli.llama.gpu.calibration import choose
 from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, record_crash
+from strata_cli.planning.machine import processor_name
+from strata_cli.planning.plan import ExpertEngine
 from tests.support.engines import spec_of
+
+STRATA, LLAMA = ExpertEngine.STRATA, ExpertEngine.LLAMA
 
 
 @pytest.fixture
@@ -18,22 +23,24 @@ def records(home, tiny):
 
 
 def test_stratas_engine_is_chosen_only_where_it_clearly_wins():
-    llama = [Trial("llama", 0.1, 30), Trial("llama", 0.6, 40)]
-    chosen = [choose([*llama, Trial("strata", 0.25, speed)]) for speed in (20, 40.5, 50)]
+    llama = [Trial(LLAMA, 0.1, 30), Trial(LLAMA, 0.6, 40)]
+    chosen = [choose([*llama, Trial(STRATA, 0.25, speed)]) for speed in (20, 40.5, 50)]
     assert [(each.engine, each.pcie_frac) for each in chosen] == [("llama", 0.6), ("llama", 0.6), ("strata", 0.25)]
-    assert chosen[2].pcie_frac_for("llama") == 0.6
+    assert chosen[2].pcie_frac_for(LLAMA) == 0.6
 
 
-def test_the_first_releases_calibrations_open_whole_and_are_kept(records, home):
-    records.note_calibration(Calibration("llama", None))
+def test_the_first_releases_calibrations_open_whole_and_are_kept(records, home, tiny):
+    records.note_calibration(Calibration(LLAMA, None))
     path = home / "calibration.json"
-    (key,) = json.loads(path.read_text())["results"]
+    shape = spec_of(tiny).shape
+    identity = ["0.1.0", processor_name(), ["A card"], ["qwen35moe", shape.expert_bytes, shape.bytes_per_token]]
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     trials = [["llama", 0.6, 40.0], ["strata", None, 20.0]]
     fields = ("engine", "pcie_frac", "tokens_per_second")
     old = {"engine": "llama", "pcie_frac": 0.6, "trials": [dict(zip(fields, each, strict=True)) for each in trials]}
     path.write_text(json.dumps({"format": 1, "results": {key: old, "another": old}}))
-    assert records.calibration() == Calibration("llama", 0.6, tuple(Trial(*each) for each in trials))
-    records.note_calibration(Calibration("strata", 0.5))
+    assert records.calibration() == Calibration(LLAMA, 0.6, tuple(Trial(*each) for each in trials))
+    records.note_calibration(Calibration(STRATA, 0.5))
     assert json.loads(path.read_text())["results"]["another"] == old
 
 
@@ -44,22 +51,26 @@ def test_damaged_records_are_measured_again(records, home, text):
     assert records.calibration() is None and records.check_problem() is None
     records.note_check("")
     assert records.check_problem() == ""
+    assert (home / "gpu-checks.json").read_text() == text or text.startswith('{"format": 1')
 
 
 def test_a_newer_stratas_records_are_left_alone(records, home):
-    (home / "calibration.json").write_text('{"format": 2}')
-    records.note_calibration(Calibration("strata", 0.5))
-    assert (home / "calibration.json").read_text() == '{"format": 2}'
+    (home / "calibration.json").write_text('{"format": 2, "results": 1}')
+    records.note_calibration(Calibration(STRATA, 0.5))
+    assert (home / "calibration.json").read_text() == '{"format": 2, "results": 1}'
 
 
-def test_only_a_death_during_the_self_check_is_blamed_on_it(records, monkeypatch):
+def test_only_a_death_during_the_self_check_is_recorded_as_its_failure(records, monkeypatch):
     monkeypatch.setattr("os.getpid", lambda: 1234)
     records.note_check("")
     assert not record_crash(1234, "SIGSEGV")
-    records.note_check(None)
+    records.begin_check()
     assert not record_crash(99, "SIGSEGV") and records.check_problem() is None
     assert record_crash(1234, "SIGSEGV") and records.check_problem() == "it crashed (SIGSEGV)"
     assert not record_crash(1234, "SIGSEGV")
+    records.begin_check()
+    records.note_check(None)
+    assert not record_crash(1234, "SIGSEGV") and records.check_problem() is None
 
 
 def simulate(policy, rebuild):

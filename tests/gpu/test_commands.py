@@ -68,6 +68,23 @@ def test_a_self_check_that_hangs_ends_the_process_and_is_remembered(gpu, noise, 
     assert "it had not ended after" in chat(noise, "--expert-engine", "strata")
 
 
+def test_a_late_step_in_the_self_check_is_tried_again(gpu, noise):
+    spec = spec_of(noise, expert_engine="strata", expert_cache="1")
+    info = gpu_scenes.play(gpu_scenes.start_with_late_steps, spec, 2)
+    assert (info.plan.expert_engine, info.notices) == ("strata", ())
+    assert GpuRecords(spec, info.gpus).check_problem() == ""
+
+
+def test_a_self_check_whose_steps_are_all_late_is_not_remembered_as_a_failure(gpu, noise):
+    spec = spec_of(noise, expert_cache="1", max_context=512, threads=1)
+    info = gpu_scenes.play(gpu_scenes.start_with_late_steps, spec, 100)
+    assert info.plan.expert_engine == "llama" and "The next start tries it again" in info.notices[0]
+    records = GpuRecords(spec, info.gpus)
+    assert records.check_problem() is None
+    assert "self-check" not in chat(noise)
+    assert records.check_problem() == "" and records.calibration().has_tried("strata")
+
+
 def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(gpu, noise, home):
     records = GpuRecords(spec_of(noise), ("Strata's test device",))
     assert "Calibrated for this machine" in chat(noise)

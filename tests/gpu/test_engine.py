@@ -72,8 +72,8 @@ def test_batches_of_every_size_give_the_cpus_logits(on_the_cpu, gpu, shaped, mon
         monkeypatch.setenv(name, value)
     spec = on_gpu(shaped[4], 3, prefill=512, pcie_frac=0.1, **options)
     logits, counters, info = play(gpu_scenes.steps, spec, SIZES)
-    assert (info.expert_engine, info.notices) == ("strata", ())
-    assert len(set(info.plan.homes)) == 1 + bool(environment) and bool(info.plan.kv_in_ram) == (
+    assert (info.plan.expert_engine, info.notices) == ("strata", ())
+    assert len(set(info.plan.layer_places)) == 1 + bool(environment) and bool(info.plan.kv_in_ram) == (
         "kv_resident" in options
     )
     assert mean_kl_divergence(on_the_cpu, logits) < 0.01
@@ -101,7 +101,7 @@ def test_every_shape_of_block_gives_the_cpus_logits(tmp_path, request):
 def test_experts_that_cant_be_pinned_still_serve(gpu, shaped, monkeypatch):
     monkeypatch.setenv("TEST_GPU_PINNABLE_MIB", "32")  # the engine's own buffers fit, and 42 MB of experts don't
     _, counters, info = play(gpu_scenes.steps, on_gpu(shaped[24], 16, prefill=300), (1,) * 12 + (300, 1))
-    assert info.expert_engine == "strata" and "refused to pin 42 MB" in info.notices[0]
+    assert info.plan.expert_engine == "strata" and "refused to pin 42 MB" in info.notices[0]
     assert counters[-1]["gpu_fetches"] == 0 < counters[-1]["gpu_hits"]
 
 
@@ -122,7 +122,7 @@ def test_the_cache_takes_in_the_compute_buffer_and_the_plan_is_within_a_tenth(gp
     monkeypatch.setenv("TEST_GPU_MIB", "150")
     spec = on_gpu(shaped[24], "auto", prefill=1024, max_context=2048, vram_reserve_mib=0, spec=0, parallel=1)
     peak, plan = play(gpu_scenes.peak_and_plan, spec, (1, 1024, 1, 200, 1))
-    assert plan.in_stream and 0 < plan.lent["TestGPU0"] < plan.size(Part.EXPERT_CACHE)
+    assert plan.expert_engine == "strata" and 0 < plan.cache_in_compute["TestGPU0"] < plan.size(Part.EXPERT_CACHE)
     assert peak == pytest.approx(plan.total("TestGPU0"), rel=0.1)
 
 
@@ -141,5 +141,5 @@ def test_a_late_cpu_fails_the_step_and_the_next_is_right(gpu, noise):
 
 
 def test_no_thread_polls_while_the_engine_is_idle(gpu, noise):
-    seconds, wakings = play(gpu_scenes.work_while_idle, on_gpu(noise))
-    assert seconds < 0.2 and wakings < 50
+    running, wakings = play(gpu_scenes.activity_while_idle, on_gpu(noise))
+    assert running < 10 and wakings < 50

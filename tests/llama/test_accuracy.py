@@ -4,7 +4,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from strata_cli.base.sampling import Sampling, recommended_sampling, with_defaults
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.sampling import Sampling, default_sampling, with_defaults
 from strata_cli.packs.packer import STARTER_MODEL
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
@@ -64,8 +65,7 @@ def test_sampling_follows_its_options(with_kernels):
 
 
 def test_a_models_recommended_sampling_fills_in_what_a_request_leaves_out():
-    defaults = recommended_sampling(
-        {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 7}
-    )
+    stored = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 7}
+    defaults = default_sampling(EngineOptions(), stored, {})
     filled = with_defaults(Sampling(temperature=0), defaults)
     assert (filled.temperature, filled.top_k, filled.top_p) == (0, 20, 0.95)

@@ -1,11 +1,13 @@
+import mmap
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata_cli.llama.paging.huge_pages import cache_in_huge_pages, steps_within
+from strata_cli.llama.paging.huge_pages import MADV_POPULATE_READ, cache_in_huge_pages, steps_within
 
 MIB = 2**20
 
@@ -27,8 +29,18 @@ def test_neither_a_step_nor_what_is_read_ahead_of_it_touches_a_tensor_left_on_di
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked")
-def test_the_file_is_left_as_it_was_and_unmapped(tmp_path):
-    path, data = tmp_path / "weights", bytes(range(256)) * (12 * MIB // 256)
+def test_each_step_is_read_into_huge_pages_and_the_file_is_left_unmapped(tmp_path, monkeypatch):
+    """Whether the system then grants huge pages depends on its kernel and its file system."""
+    path, data, advice = tmp_path / "weights", bytes(range(256)) * (12 * MIB // 256), []
+
+    class Recorded(mmap.mmap):
+        def madvise(self, *arguments):
+            advice.append(arguments)
+            with suppress(OSError):
+                super().madvise(*arguments)
+
+    monkeypatch.setattr(mmap, "mmap", Recorded)
     path.write_bytes(data)
-    cache_in_huge_pages(path, [(0, len(data))])
+    cache_in_huge_pages(path, [(MIB, len(data) - MIB)])
+    assert advice[:2] == [(mmap.MADV_HUGEPAGE,), (MADV_POPULATE_READ, 2 * MIB, 6 * MIB)]
     assert path.read_bytes() == data and str(path) not in Path("/proc/self/maps").read_text()

@@ -10,6 +10,7 @@ import pytest
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.expert_use import UNCOUNTED
 from strata_cli.engine.types.events import FinishReason
+from strata_cli.llama.failures import OutOfMemoryError
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, Part
 from strata_cli.planning.profile import model_name, read_profile, write_profile
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
@@ -131,7 +132,7 @@ def test_an_unreachable_or_lost_device_is_a_clear_error(tiny):
 
 def test_stratas_gpu_cache_falls_back_with_a_message_where_there_is_no_cuda(tiny):
     with rpc_device() as (endpoint, _), load(tiny, rpc=endpoint, expert_cache="1", expert_engine="strata") as model:
-        assert model.engine.info.expert_engine == "llama" and "needs CUDA devices" in model.engine.info.notices[0]
+        assert model.engine.info.plan.expert_engine == "llama" and "needs CUDA devices" in model.engine.info.notices[0]
         assert complete(model, "abc", max_tokens=3).text == "def"
 
 
@@ -144,7 +145,7 @@ def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
     def short_of_memory(handle, parameters, pool):
         contexts.append(parameters.n_ctx)
         if parameters.n_ctx > 40_000:
-            raise EngineError("failed to allocate buffer for kv cache")
+            raise OutOfMemoryError("no room for the KV cache")
         return real(handle, parameters, pool)
 
     monkeypatch.setattr(module, "Context", short_of_memory)

@@ -8,7 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.sampling import recommended_sampling
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.sampling import default_sampling
 from strata_cli.packs.header import TYPES, IncompleteHeaderError, LongArray, MalformedHeaderError, parse_header
 from strata_cli.planning.shape import model_shape
 
@@ -89,5 +90,6 @@ def test_settings_of_any_type_give_sizes_that_make_sense_or_a_clear_error(entrie
     with suppress(IncompleteHeaderError, MalformedHeaderError, StrataError):
         header = parse_header(bytes(data))
         shape = model_shape([header], header if len(patches) == 1 else None)
-        assert recommended_sampling(header.metadata) and header.file_size >= 0 and shape.bytes_per_token >= 0
+        assert default_sampling(EngineOptions(), header.metadata, {})
+        assert header.file_size >= 0 and shape.bytes_per_token >= 0
         assert all(layer.kv_values >= 0 and layer.state_bytes >= 0 for layer in shape.layers)

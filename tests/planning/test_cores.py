@@ -1,8 +1,7 @@
 """How many threads are used."""
 
-import subprocess
 import sys
-import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,9 +69,10 @@ def test_a_system_that_counts_nothing_keeps_every_thread():
     assert counts_under([-2, -1], most=2, cpus=2) == [2, 2]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="others count less exactly")
-def test_another_programs_time_is_counted():
-    before, start = load.read_usage(), time.monotonic()
-    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"], check=True)
-    after = load.read_usage()
-    assert 0.1 < after.others - before.others < (time.monotonic() - start + 0.5) * after.cpus
+def test_only_other_programs_time_on_the_allowed_cpus_is_counted(monkeypatch):
+    times = [SimpleNamespace(user=user, system=1, nice=2, idle=500) for user in (10, 20, 40)]
+    monkeypatch.setattr(load.psutil, "cpu_times", lambda percpu: times)
+    monkeypatch.setattr(load.time, "process_time", lambda: 6)
+    monkeypatch.setattr(load, "allowed_cpus", lambda: {0, 2})
+    usage = load.read_usage()
+    assert (usage.others, usage.cpus) == (13 + 43 - 6, 2)

@@ -6,14 +6,15 @@ import pytest
 
 from strata_cli.commands.diagnosis import diagnose
 from strata_cli.commands.features import describe_features
-from strata_cli.planning.machine import Gpu, Machine
+from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import GIB, make_plan
 from strata_cli.planning.spec import Provision
+from tests.support.cards import card
 from tests.support.engines import spec_of
 from tests.support.families import FAMILIES
 from tests.support.variants import write_tapping_head, write_variant
 
-CARD = (Gpu("CUDA0", "card", 8 * GIB, 8 * GIB),)
+CARD = (card("CUDA0", 8 * GIB),)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from strata_cli.planning.machine import Machine
-from strata_cli.planning.plan import GIB, MIB, RAM, Part, describe_plan, make_plan
+from strata_cli.planning.plan import GIB, MIB, RAM, ExpertEngine, Part, describe_plan, make_plan
 from tests.support.engines import assert_same_until_a_near_tie, complete, load, spec_of
 from tests.support.flagship import write_flagship
 from tests.support.rig import Rig
@@ -103,10 +103,10 @@ def test_by_llama_cpps_sizes_a_12_gb_card_gives_the_flagships_experts_5_gb(tmp_p
 
     path, head, projector = write_flagship(tmp_path)
     library = Library()
-    found, devices = find_devices(library, device)
+    found, devices = find_devices(library, None, device)
     pc = Machine(60 * GIB, 8, (replace(found.gpus[0], free=11_800 * MIB),))  # less what its driver takes
     for companion in ({"mmproj": projector}, {"mtp": head}):
         spec = spec_of(path, max_context=32_768, **companion)
         with Measurer(spec, library, devices) as measure:
-            plan = make_plan(spec.shape, pc, spec.options, measure, in_stream=True)
+            plan = make_plan(spec.shape, pc, spec.options, measure, ExpertEngine.STRATA)
         assert plan.size(Part.EXPERT_CACHE) >= 5 * 10**9 and plan.draft_tokens == 3 and not plan.estimated

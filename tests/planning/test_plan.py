@@ -11,6 +11,7 @@ from strata_cli.packs.header import Header, LongArray, TensorInfo
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, DoesNotFitError, Part, make_plan
 from strata_cli.planning.shape import Layer, model_shape
+from tests.support.cards import card
 
 GB = 10**9
 SIZES = {"Q2_0": (66, 34), "IQ2_XS": (68, 36), "IQ3_XXS": (76, 43), "IQ3_S": (84, 50)}  # in all, and experts
@@ -48,7 +49,7 @@ def machine(ram, *vram, name="CUDA"):
     return Machine(
         int(ram * GB),
         8,
-        tuple(Gpu(f"{name}{n}", "card", int(size * GB), int(size * GB)) for n, size in enumerate(vram)),
+        tuple(card(f"{name}{n}", int(size * GB)) for n, size in enumerate(vram)),
     )
 
 
@@ -92,8 +93,8 @@ def test_options_move_memory_as_they_say():
 def test_a_12_gb_card_gives_the_flagships_experts_5_gb(free):
     plan = make_plan(flagship("Q2_0"), machine(64, free), EngineOptions(max_context=32_768))
     assert plan.size(Part.EXPERT_CACHE) >= 5 * GB and plan.total("CUDA0") <= free * GB - 768 * MIB
-    assert plan.in_stream and plan.draft_tokens == 3 and plan.size(Part.PROJECTOR, "CUDA0")
-    assert plan.lent["CUDA0"] == plan.prefill_compute["CUDA0"] - plan.size(Part.COMPUTE, "CUDA0") > GB
+    assert plan.expert_engine == "strata" and plan.draft_tokens == 3 and plan.size(Part.PROJECTOR, "CUDA0")
+    assert plan.cache_in_compute["CUDA0"] == plan.prefill_compute["CUDA0"] - plan.size(Part.COMPUTE, "CUDA0") > GB
 
 
 def test_sequences_give_way_to_the_cache_only_by_default_and_on_a_small_card():
@@ -107,7 +108,7 @@ def test_sequences_give_way_to_the_cache_only_by_default_and_on_a_small_card():
 
 def test_llama_cpps_cache_lends_nothing():
     plan = make_plan(flagship("Q2_0"), machine(64, 12, name="Vulkan"), EngineOptions(max_context=32_768))
-    assert plan.size(Part.EXPERT_CACHE) and not plan.in_stream and not plan.lent
+    assert plan.size(Part.EXPERT_CACHE) and plan.expert_engine == "llama" and not plan.cache_in_compute
 
 
 def test_the_heads_experts_leave_the_gpu_unless_ram_is_shorter():
@@ -161,9 +162,9 @@ def test_what_fits_with_llama_cpps_cache_and_four_sequences_fits_by_default(ram,
 
 def test_layers_follow_the_split_and_overflow_to_the_cpu():
     shape = flagship("Q2_0")
-    assert make_plan(shape, machine(64, 24, 24), EngineOptions(tensor_split="3,1")).homes.count("CUDA1") == 12
+    assert make_plan(shape, machine(64, 24, 24), EngineOptions(tensor_split="3,1")).layer_places.count("CUDA1") == 12
     small = make_plan(shape, machine(64, 5), EngineOptions())
-    assert 0 < small.gpu_layers < 49 and small.homes[0] == RAM and small.total("CUDA0") <= 5 * GB
+    assert 0 < small.gpu_layers < 49 and small.layer_places[0] == RAM and small.total("CUDA0") <= 5 * GB
     with pytest.raises(StrataError, match="3 shares for 2 GPUs"):
         make_plan(shape, machine(64, 24, 24), EngineOptions(tensor_split="1,1,1"))
 

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
@@ -10,6 +11,7 @@ from itertools import islice
 import numpy as np
 import psutil
 
+from tests.support.program import eventually
 from tests.support.tiny import CHAIN
 
 
@@ -83,33 +85,57 @@ def head_at_work(spec):
 
 def late_step(spec):
     """The failure, and the logits of a first step before and after it."""
-    from strata_cli.llama.paging.expert_tiers import ExpertReadError
+    from strata_cli.llama.failures import LateStepError
 
     loaded, failure = _Loaded(spec), None
     before = loaded.step(4)
     _device().test_gpu_lose_patience(3)
     try:
         loaded.step(1)
-    except ExpertReadError as error:
+    except LateStepError as error:
         failure = str(error)
     loaded.model.context.truncate(0, 0)
     loaded.position = 0
     return failure, before, loaded.step(4)
 
 
-def work_while_idle(spec):
-    """The seconds of processor time that a second of idleness takes, and how often any thread wakes in it."""
+def activity_while_idle(spec):
+    """In a second of idleness, how often another thread is seen running, and how often any of them wakes."""
 
-    def totals():
-        threads = [psutil.Process(thread.id) for thread in psutil.Process().threads()]
-        return np.array([time.process_time(), sum(thread.num_ctx_switches().voluntary for thread in threads)])
+    def others():
+        threads = psutil.Process().threads()
+        return [psutil.Process(thread.id) for thread in threads if thread.id != threading.get_native_id()]
+
+    def running():
+        return sum(thread.status() == psutil.STATUS_RUNNING for thread in others())
+
+    def wakings():
+        return sum(thread.num_ctx_switches().voluntary for thread in others())
 
     loaded = _Loaded(spec)
     loaded.step(8)
-    time.sleep(0.5)
-    before = totals()
-    time.sleep(1)
-    return totals() - before
+    eventually(lambda: not running())
+    before, sightings = wakings(), 0
+    for _ in range(20):
+        time.sleep(0.05)
+        sightings += running()
+    return sightings, wakings() - before
+
+
+def start_with_late_steps(spec, count):
+    """The model's description, after a start in which the first `count` steps through the engine were late."""
+    from strata_cli.llama.gpu.engine import GpuEngine
+    from strata_cli.llama.measure.probe import Probe
+
+    run, delays = Probe._run, iter(range(count))
+
+    def delayed(probe, *arguments):
+        if isinstance(probe._tiers.gpu, GpuEngine) and len(arguments[0]) == 1 and next(delays, None) is not None:
+            _device().test_gpu_lose_patience(1)
+        return run(probe, *arguments)
+
+    Probe._run = delayed
+    return _Loaded(spec).model.info()
 
 
 def impatient_start(spec):

@@ -1,15 +1,16 @@
 // gpu_tests LIBGGML FOLDER: a seeded model test of the GPU engine, on the test device.
 //
 // Graphs of random batches and routes go through ggml's scheduler while the settings change, swaps race the products,
-// slots are lent, reads fail and the GPU loses patience. Each expert computes something different, so a route's result
-// shows whose bytes it read. Every step must either report a failure, or agree with the CPU in every route.
+// long batches take slots, reads fail and the GPU loses patience. Each expert computes something different, so a
+// route's result shows whose bytes it read. Every step must either report a failure, or agree with the CPU in every
+// route.
 #include <dlfcn.h>
 
 #include <filesystem>
 #include <fstream>
 #include <utility>
 
-#include "gpu/card.h"
+#include "gpu/device_hooks.h"
 #include "tests/gpu/device.h"
 #include "tests/support.h"
 
@@ -55,7 +56,7 @@ void set(Tensor* tensor, const void* data) {
 class Weights {
 public:
     Weights(Device* device, std::string path) : path_(std::move(path)) {
-        Card& card = Card::of(device);
+        DeviceHooks& hooks = DeviceHooks::of(device);
         for (int layer = 0; layer < kLayers; ++layer) {
             for (int role = 0; role < 3; ++role) {
                 const int rows = role == 2 ? kHidden : kWidth, columns = kHidden * kWidth / rows;
@@ -63,16 +64,16 @@ public:
                 bytes_.insert(bytes_.end(), drawn.bytes.begin(), drawn.bytes.end());
                 Tensor* stack = stacks[layer][role] = arena_.tensor(Type::Q8_0, columns, rows, kExperts);
                 std::snprintf(stack->name, sizeof stack->name, "blk.%d.ffn_%s_exps.weight", layer, kRoles[role]);
-                place(stack, card.expert_type(layer % 2 == 0), drawn.bytes.data());
+                place(stack, hooks.expert_type(layer % 2 == 0), drawn.bytes.data());
             }
         }
         const std::vector<float> values = random_floats(kWidth * kExperts);
         place(gpu_bias = arena_.tensor(Type::F32, kWidth, kExperts), device->get_buffer_type(device), values.data());
         write();
         for (int layer = 0; layer < kLayers; ++layer) {
-            card.add_layer(layer, kUsed, std::vector<float>(kExperts));
+            hooks.add_layer(layer, kUsed, std::vector<float>(kExperts));
             for (int role = 0; role < 3; ++role) {
-                card.add_stack(stacks[layer][role]->name, path_, (layer * 3 + role) * kStackBytes, kMatrixBytes);
+                hooks.add_stack(stacks[layer][role]->name, path_, (layer * 3 + role) * kStackBytes, kMatrixBytes);
             }
         }
     }
@@ -207,19 +208,19 @@ int wrong_routes(const std::vector<float>& results, const std::vector<float>& ex
 
 void check_random_steps(Device* device, const std::string& path, Budget budget) {
     Weights weights(device, path);
-    Card::of(device).open(budget);
+    DeviceHooks::of(device).open(budget);
     {
         Runner engine(weights, device), plain(weights, nullptr);
         for (int step = 0, tokens = 1; step < 300; ++step) {
             if (!below(4))
                 tokens = below(3) ? 1 + below(3) : below(4) ? 1 + below(kShortBatch) : 1 + below(kLongestBatch);
-            Card::settings() = {float(below(3)) / 2, below(4), 1, kShortBatch, !below(8), !below(8)};
+            DeviceHooks::settings() = {float(below(3)) / 2, below(4), 1, kShortBatch, !below(8), !below(8)};
             const bool cuts_file = !below(12), is_late = !below(25);
             if (cuts_file) weights.cut_short();
             waits_until_impatient = is_late ? 1 + below(2 * kLayers) : 0;
             const Batch batch(tokens, step / 10);
             const int wrong = wrong_routes(engine.run(batch), plain.run(batch));
-            const std::string failure = std::exchange(Card::report().failure, "");
+            const std::string failure = std::exchange(DeviceHooks::report().failure, {}).reason;
             const std::string where = "step " + std::to_string(step) + " of " + std::to_string(tokens) + " tokens";
             check(!wrong || !failure.empty(),
                   where + " has " + std::to_string(wrong) + " wrong routes, and no failure");
@@ -227,7 +228,7 @@ void check_random_steps(Device* device, const std::string& path, Budget budget) 
             if (cuts_file) weights.write();
         }
     }
-    Card::close_all();
+    DeviceHooks::close_all();
 }
 
 }  // namespace
@@ -248,9 +249,11 @@ int main(int count, char** arguments) {
         check_random_steps(device, std::string(arguments[2]) + "/experts", budget);
     }
     for (const Counter counter : {kHits, kFetches, kSwaps, kStagedBlocks, kRefills}) {
-        check(Card::report().counters[counter] > 20, "counter " + std::to_string(counter) + " should have risen");
+        check(DeviceHooks::report().counters[counter] > 20,
+              "counter " + std::to_string(counter) + " should have risen");
     }
-    std::printf("%d swaps, of which %d failed\n%d checks hold, %d do not\n", int(Card::report().counters[kSwaps]),
-                int(Card::report().counters[kFailedSwaps]), passed, failed);
+    std::printf("%d swaps, of which %d failed\n%d checks hold, %d do not\n",
+                int(DeviceHooks::report().counters[kSwaps]), int(DeviceHooks::report().counters[kFailedSwaps]), passed,
+                failed);
     return failed != 0;
 }

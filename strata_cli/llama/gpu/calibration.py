@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from strata_cli.llama.measure.probe import Probe
 from strata_cli.llama.parent.gpu_records import Calibration, Trial
+from strata_cli.planning.plan import ExpertEngine
 
 _CLEAR_LEAD = 1.03  # Strata's engine must win by more than noise
 _BURST = 6  # steps with one setting
@@ -26,7 +27,7 @@ THOROUGH = CalibrationBudget((0.05, 0.25, 0.5, 0.75, 1), (0, 0.15, 0.3, 0.5, 0.7
 
 def time_fractions(
     probe: Probe,
-    engine: str,
+    engine: ExpertEngine,
     fractions: Sequence[float],
     budget: CalibrationBudget,
     use: Callable[[float], None] = lambda _: None,
@@ -48,5 +49,8 @@ def time_fractions(
 
 
 def choose(trials: Sequence[Trial]) -> Calibration:
-    best = max(trials, key=lambda trial: trial.tokens_per_second * (_CLEAR_LEAD if trial.engine == "llama" else 1))
+    def score(trial: Trial) -> float:
+        return trial.tokens_per_second * (_CLEAR_LEAD if trial.engine is ExpertEngine.LLAMA else 1)
+
+    best = max(trials, key=score)
     return Calibration(best.engine, best.pcie_frac, tuple(trials))

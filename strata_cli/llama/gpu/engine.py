@@ -10,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from strata_cli.base.errors import EngineError
 from strata_cli.llama.context import Context
 from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.library import llama
-from strata_cli.llama.paging.expert_tiers import ExpertReadError
 from strata_cli.packs.header import TensorInfo, read_header
 from strata_cli.planning.plan import DISK, RAM, SHORT_BATCH, Part, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR
@@ -41,16 +39,7 @@ class Tuning:
     swaps: int
     threads: int
     short_batch: int = SHORT_BATCH
-    spurns_odd: bool = False  # the CPU computes the odd experts even if they are cached
-
-
-def why_unavailable(kernels: Kernels | None, devices: Sequence[ctypes.c_void_p]) -> str:
-    """Empty if the engine can run on all of these."""
-    if not kernels:
-        return "it is part of Strata's kernels, which are off"
-    if not all(kernels.handle.strata_gpu_serves(device) for device in devices):
-        return "it needs CUDA devices, and kernels that were built with CUDA"
-    return ""
+    force_odd_to_cpu: bool = False  # the CPU computes the odd experts even if they are cached
 
 
 class GpuEngine:
@@ -58,6 +47,7 @@ class GpuEngine:
 
     def __init__(self, spec: ModelSpec, plan: Plan, kernels: Kernels, devices: Sequence[ctypes.c_void_p]) -> None:
         self._spec, self._plan, self._native = spec, plan, kernels.handle
+        self._check_code = kernels.check
         self._devices = dict(zip(plan.gpus, devices, strict=True))
         self._native.strata_gpu_buffer_type.restype = ctypes.c_void_p
         self._context: Context | None = None
@@ -66,14 +56,11 @@ class GpuEngine:
         # With it, ggml spreads a graph over several streams, and expects to be given the graph whole.
         os.environ.pop("GGML_CUDA_GRAPH_OPT", None)
 
-    def _home(self, layer: int) -> str:
-        return self._plan.homes[min(layer, len(self._plan.homes) - 1)]
-
     def buffer_type(self, layer: int) -> int | None:
         """For a layer's experts. None if the layer is not on a GPU."""
-        if (home := self._home(layer)) == RAM:
+        if (place := self._plan.place_of(layer)) == RAM:
             return None
-        return int(self._native.strata_gpu_buffer_type(self._devices[home], layer in self._plan.pinned_layers))
+        return int(self._native.strata_gpu_buffer_type(self._devices[place], layer in self._plan.pinned_layers))
 
     def unpinned_bytes(self) -> int:
         """Of the experts that the plan pins, those that the system would not."""
@@ -94,33 +81,27 @@ class GpuEngine:
                     stacks[int(match[1])].append((tensor, path, header.data_start + tensor.offset))
         return dict(sorted(stacks.items()))
 
-    def _call(self, function: str, *arguments: object) -> str:
-        call = getattr(self._native, function)
-        call.restype = ctypes.c_char_p
-        return str(call(*arguments).decode(errors="replace"))
-
-    def _require(self, function: str, *arguments: object) -> None:
-        if problem := self._call(function, *arguments):
-            raise EngineError(problem)
-
     def _add_layer(self, layer: int, stacks: list[_Stack], profile: list[list[int]]) -> None:
-        device, experts = self._devices[self._home(layer)], stacks[0][0].shape[2]
+        device, experts = self._devices[self._plan.place_of(layer)], stacks[0][0].shape[2]
         is_counted = layer < len(profile)  # the head's routes are not the model's
         counts = (ctypes.c_float * experts)(*(profile[layer][:experts] if is_counted else ()))
         used = self._spec.shape.experts_used
         self._native.strata_gpu_add_layer(device, layer if is_counted else -1, used, counts, experts)
         for tensor, path, start in stacks:
             sizes = ctypes.c_uint64(start), ctypes.c_uint64(tensor.size // experts)
-            self._require("strata_gpu_add_stack", device, tensor.name.encode(), os.fsencode(path), *sizes)
+            self._check_code(self._native.strata_gpu_add_stack(device, tensor.name.encode(), os.fsencode(path), *sizes))
 
     def open(self, profile: list[list[int]]) -> None:
-        layers = {layer: stacks for layer, stacks in self._stacks_by_layer().items() if self._home(layer) != RAM}
+        layers = {
+            layer: stacks for layer, stacks in self._stacks_by_layer().items() if self._plan.place_of(layer) != RAM
+        }
         for layer, stacks in layers.items():
             self._add_layer(layer, stacks, profile)
-        for home in set(map(self._home, layers)):
-            lent = self._plan.lent.get(home, 0)
-            own = self._plan.size(Part.EXPERT_CACHE, home) - lent
-            self._require("strata_gpu_open", self._devices[home], ctypes.c_uint64(own), ctypes.c_uint64(lent))
+        for place in set(map(self._plan.place_of, layers)):
+            shared = self._plan.cache_in_compute.get(place, 0)
+            own = self._plan.size(Part.EXPERT_CACHE, place) - shared
+            sizes = ctypes.c_uint64(own), ctypes.c_uint64(shared)
+            self._check_code(self._native.strata_gpu_open(self._devices[place], *sizes))
 
     def close(self) -> None:
         self._native.strata_gpu_close()
@@ -128,7 +109,9 @@ class GpuEngine:
     def tune(self, tuning: Tuning) -> None:
         self.tuning, on_disk = tuning, self._plan.size(Part.EXPERTS, DISK) > 0
         share = ctypes.c_float(tuning.pcie_frac)
-        self._native.strata_gpu_set(share, tuning.swaps, tuning.threads, tuning.short_batch, tuning.spurns_odd, on_disk)
+        self._native.strata_gpu_set(
+            share, tuning.swaps, tuning.threads, tuning.short_batch, tuning.force_odd_to_cpu, on_disk
+        )
 
     def set_pcie_frac(self, share: float) -> None:
         self.tune(replace(self.tuning, pcie_frac=share))
@@ -137,9 +120,9 @@ class GpuEngine:
         """Whether the cache starts with a layer's expert, to within the rounding of each layer's share."""
         layers, held = self._spec.shape.layers, set[tuple[int, int]]()
         for layer, counts in enumerate(profile):
-            home = self._home(layer)
-            total = sum(other.expert_bytes for index, other in enumerate(layers) if self._home(index) == home)
-            count = len(counts) * self._plan.size(Part.EXPERT_CACHE, home) // max(total, 1)
+            place = self._plan.place_of(layer)
+            total = sum(other.expert_bytes for index, other in enumerate(layers) if self._plan.place_of(index) == place)
+            count = len(counts) * self._plan.size(Part.EXPERT_CACHE, place) // max(total, 1)
             held.update((layer, int(expert)) for expert in np.argsort(-np.array(counts, float), kind="stable")[:count])
         return lambda layer, expert: (layer, expert) in held
 
@@ -150,10 +133,7 @@ class GpuEngine:
     def check(self) -> None:
         if self._context and (threads := llama.llama_n_threads(self._context.handle)) != self.tuning.threads:
             self.tune(replace(self.tuning, threads=threads))
-        if problem := self._call("strata_gpu_take_failure"):
-            is_read = problem.startswith("can't read")
-            advice = "Check the drive, and run `strata models verify`." if is_read else "Try again."
-            raise ExpertReadError(f"Strata {problem}. {advice}")
+        self._check_code(self._native.strata_gpu_take_failure())
 
     def counters(self) -> dict[str, int]:
         values = (ctypes.c_uint64 * len(_COUNTERS))()

@@ -11,6 +11,13 @@ import numpy as np
 from strata_cli.base.child import leave
 from strata_cli.base.errors import StrataError
 from strata_cli.llama.context import Floats
+from strata_cli.llama.failures import (
+    ExpertReadError,
+    KernelsError,
+    LateStepError,
+    OutOfMemoryError,
+    PinningRefusedError,
+)
 from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.measure.probe import Probe
 from strata_cli.llama.parent.gpu_records import GpuRecords
@@ -41,9 +48,11 @@ def _as_checked(engine: GpuEngine | None, *, is_staged: bool) -> Iterator[None]:
         return
     usual, before = engine.tuning, engine.counters()
     short_batch = _STAGED_ABOVE if is_staged else usual.short_batch
-    engine.tune(replace(usual, pcie_frac=0.3, short_batch=short_batch, spurns_odd=True))
-    yield
-    engine.tune(usual)
+    engine.tune(replace(usual, pcie_frac=0.3, short_batch=short_batch, force_odd_to_cpu=True))
+    try:
+        yield
+    finally:
+        engine.tune(usual)
     after = engine.counters()
     if is_staged and after["gpu_staged_blocks"] == before["gpu_staged_blocks"]:
         raise CheckFailedError("the GPU has no products for this model's experts")
@@ -62,19 +71,20 @@ def recorded(records: GpuRecords, seconds: float) -> Iterator[None]:
     """Remembers how the check ends. A hang ends the process, and the parent starts another."""
 
     def give_up() -> None:
-        records.note_check(f"it had not ended after {seconds:.0f} s")
+        records.note_hang(f"it had not ended after {seconds:.0f} s")
         print("The GPU's self-check hung.", file=sys.stderr, flush=True)
         leave(1)
 
-    records.note_check(None)
+    records.begin_check()
     watchdog = threading.Timer(seconds, give_up)
     watchdog.start()
     try:
         yield
+    except (OutOfMemoryError, ExpertReadError, LateStepError, PinningRefusedError):
+        records.note_check(None)  # these are the machine's state at the moment, and say nothing of the engine
+        raise
     except (CheckFailedError, StrataError) as error:
-        if "alloc" in str(error) or "can't read" in str(error):
-            raise  # neither is the GPU's fault
-        problem = str(error).splitlines()[0].removesuffix(" Try again.").rstrip(".")
+        problem = error.reason if isinstance(error, KernelsError) else str(error).splitlines()[0].rstrip(".")
         records.note_check(problem)
         raise CheckFailedError(problem) from None
     finally:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
 from strata_cli.llama.context import Context, Floats
+from strata_cli.llama.failures import LateStepError, PinningRefusedError
 from strata_cli.llama.gpu import self_check
 from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, time_fractions
 from strata_cli.llama.gpu.engine import GpuEngine
@@ -17,19 +19,19 @@ from strata_cli.llama.measure.probe import Probe
 from strata_cli.llama.paging.expert_tiers import ExpertTiers
 from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, flags
 from strata_cli.llama.vocabulary import Vocabulary
-from strata_cli.planning.plan import MOST_OUTPUTS, Part, Plan
+from strata_cli.planning.machine import Machine
+from strata_cli.planning.plan import MOST_OUTPUTS, ExpertEngine, Part, Plan
 from strata_cli.planning.spec import ModelSpec
 
 _PATIENCE_SECONDS = 60  # for the self-check, on top of what the plain path and a slow disk may need
 _SLOW_DISK = 100e6  # bytes a second
+_ATTEMPTS = 3  # a busy machine can make any step late
 
-
-class OtherEngineError(Exception):
-    """llama.cpp's cache is to be used after all, which takes another plan."""
+_Result = TypeVar("_Result")
 
 
 @contextmanager
-def _for_a_while() -> Iterator[ExitStack]:
+def _uncounted() -> Iterator[ExitStack]:
     """For contexts that are closed again, and so don't count among the model's allocations."""
     before = allocations.copy()
     try:
@@ -63,56 +65,89 @@ class Loaded:
         """With no cache: ggml's scheduler hands every expert block to the CPU."""
         parameters = self.loader.context_parameters()
         parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 256, MOST_OUTPUTS, MOST_OUTPUTS
-        with _for_a_while() as undo:
+        with _uncounted() as undo:
             return self_check.logits_by_kind(self.probe(self.loader.open_context(self.handle, parameters, undo)))
+
+
+def _retrying_late_steps(loaded: Loaded, context: Context, work: Callable[[Probe], _Result]) -> _Result:
+    """Begins the work again if a step of it is late."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(LateStepError), loaded.probe(context) as probe:
+            return work(probe)
+    with loaded.probe(context) as probe:
+        return work(probe)
+
+
+def _why_unavailable(machine: Machine, *, has_kernels: bool) -> str:
+    """Empty if Strata's engine can run on all of the machine's GPUs."""
+    if not has_kernels:
+        return "it is part of Strata's kernels, which are off"
+    if not all(gpu.runs_strata_engine for gpu in machine.gpus):
+        return "it needs CUDA devices, and kernels that were built with CUDA"
+    return ""
 
 
 class GpuStart:
     def __init__(
-        self, spec: ModelSpec, gpus: tuple[str, ...], unavailable: str, notice: Callable[[str], None], *, afresh: bool
+        self, spec: ModelSpec, machine: Machine, notice: Callable[[str], None], *, has_kernels: bool, afresh: bool
     ) -> None:
-        """`unavailable` is why Strata's engine can't run here. `afresh` sets aside what is remembered."""
+        """`afresh` sets aside what is remembered."""
         self._spec, self._notice, self._afresh = spec, notice, afresh
-        self._records = GpuRecords(spec, gpus)
-        self.calibration: Calibration | None = None if afresh or not gpus else self._records.calibration()
-        self._problem = None if afresh or not gpus else self._records.check_problem()
-        asked = "auto" if afresh else spec.options.expert_engine
-        wanted = self.calibration.engine if asked == "auto" and self.calibration else asked
-        self.in_stream = wanted != "llama" and not unavailable and not self._problem
-        self._obstacle = ""
-        if asked != "llama" and self._problem and not unavailable:
+        self._records = GpuRecords(spec, machine.gpu_descriptions)
+        recalls = bool(machine.gpus) and not afresh
+        self.calibration: Calibration | None = self._records.calibration() if recalls else None
+        self._problem = self._records.check_problem() if recalls else None
+        self._obstacle = ""  # why Strata's engine is not used, though it was wanted
+        self.engines: tuple[ExpertEngine, ...] = (ExpertEngine.LLAMA,)  # to try, in order
+        if not self._wants_strata():
+            return
+        if unavailable := _why_unavailable(machine, has_kernels=has_kernels):
+            self._obstacle = f"can't be used: {unavailable}."
+        elif self._problem:
             self._note_failure(self._problem)
-        elif asked == "strata" or (wanted != "llama" and any(gpu.startswith("NVIDIA") for gpu in gpus)):
-            self._obstacle = unavailable and f"can't be used: {unavailable}."
+        else:
+            self.engines = (ExpertEngine.STRATA, ExpertEngine.LLAMA)
+
+    def _wants_strata(self) -> bool:
+        asked = "auto" if self._afresh else self._spec.options.expert_engine
+        if asked != "auto":
+            return asked == "strata"
+        if self.calibration and self.calibration.has_tried(ExpertEngine.STRATA):
+            return self.calibration.engine is ExpertEngine.STRATA
+        return True
 
     def _note_failure(self, problem: str) -> None:
-        self.in_stream = False
         self._obstacle = f"failed its self-check here: {problem}. `strata bench --calibrate` checks it again."
 
     def _pcie_frac(self, plan: Plan) -> float:
-        if self._spec.options.pcie_frac is not None or not self.calibration:
+        if self._spec.options.pcie_frac is not None or not (self.calibration and plan.expert_engine):
             return plan.pcie_frac
-        found = self.calibration.pcie_frac_for("strata" if plan.in_stream else "llama")
+        found = self.calibration.pcie_frac_for(plan.expert_engine)
         return plan.pcie_frac if found is None else found
 
-    def _budget(self) -> CalibrationBudget | None:
+    def _budget(self, engine: ExpertEngine) -> CalibrationBudget | None:
+        """None if the engine needs no calibration."""
         options = self._spec.options
+        if self.calibration and self.calibration.has_tried(engine):
+            return None
+        if self._afresh:
+            return THOROUGH
         is_open = options.expert_engine == "auto" and options.pcie_frac is None and options.backend == "strata"
-        return None if self.calibration else THOROUGH if self._afresh else QUICK if is_open else None
+        return QUICK if is_open else None
 
     def _time_llama(self, loaded: Loaded, budget: CalibrationBudget) -> list[Trial]:
         plan, trials = loaded.loader.plan, list[Trial]()
-        size = plan.size(Part.EXPERT_CACHE)
-        if plan.in_stream and self._spec.options.expert_cache == "auto":  # it lends nothing, and uploads beside it
-            size -= sum(plan.lent.values()) + self._spec.shape.largest_expert_layer
+        size, is_stratas_plan = plan.size(Part.EXPERT_CACHE), plan.expert_engine is ExpertEngine.STRATA
+        if is_stratas_plan and self._spec.options.expert_cache == "auto":
+            # llama.cpp's cache has no use of the compute buffer, and needs room beside it to upload a layer.
+            size -= sum(plan.cache_in_compute.values()) + self._spec.shape.largest_expert_layer
         for fraction in budget.llama_fractions if size > 0 else ():
             try:
-                with _for_a_while() as undo:
-                    trials += time_fractions(
-                        loaded.probe(loaded.open(undo, size, fraction)), "llama", [fraction], budget
-                    )
+                with _uncounted() as undo:
+                    probe = loaded.probe(loaded.open(undo, size, fraction))
+                    trials += time_fractions(probe, ExpertEngine.LLAMA, [fraction], budget)
             except EngineError:
-                if not plan.in_stream:
+                if not is_stratas_plan:
                     raise
                 break  # there is no room for it in a plan that was made for the other
         return trials
@@ -126,7 +161,7 @@ class GpuStart:
     def _open_engine(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
         undo.callback(engine.close)
         engine.open(loaded.tiers.profile)
-        loaded.tiers.gpu, loaded.tiers.gpu_engine = engine, "strata"
+        loaded.tiers.gpu = engine
         engine.follow(context := loaded.open(undo))
         return context
 
@@ -134,30 +169,29 @@ class GpuStart:
         start = time.monotonic()
         reference = loaded.plain_logits()
         seconds = _PATIENCE_SECONDS + 10 * (time.monotonic() - start) + self._spec.shape.expert_bytes / _SLOW_DISK
-        try:
-            with self_check.recorded(self._records, seconds):
-                context = self._open_engine(loaded, engine, undo)
-                with loaded.probe(context) as probe:
-                    self_check.compare(reference, self_check.logits_by_kind(probe, engine))
-        except self_check.CheckFailedError as error:
-            self._note_failure(str(error))
-            raise OtherEngineError from None
+        with self_check.recorded(self._records, seconds):
+            context = self._open_engine(loaded, engine, undo)
+            found = _retrying_late_steps(loaded, context, lambda probe: self_check.logits_by_kind(probe, engine))
+            self_check.compare(reference, found)
         self._problem = ""
         return context
 
-    def _open_strata(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
-        budget = self._budget()
+    def _open_strata(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context | None:
+        """None if the calibration finds llama.cpp's cache faster."""
+        budget = self._budget(ExpertEngine.STRATA)
         trials = self._time_llama(loaded, budget) if budget else []
         context = (self._open_checked if self._problem is None else self._open_engine)(loaded, engine, undo)
-        with loaded.probe(context) as probe:
-            if budget:
-                fractions = budget.strata_fractions if loaded.loader.plan.pinned else (0,)
-                trials += time_fractions(probe, "strata", fractions, budget, engine.set_pcie_frac)
-            else:
-                probe.read(1)  # fills the cache
-        if budget and self._calibrate(trials).engine == "llama" and not self._afresh:
-            self.in_stream = False
-            raise OtherEngineError
+        if budget:
+            fractions = budget.strata_fractions if loaded.loader.plan.pinned else (0,)
+            trials += _retrying_late_steps(
+                loaded,
+                context,
+                lambda probe: time_fractions(probe, ExpertEngine.STRATA, fractions, budget, engine.set_pcie_frac),
+            )
+            if self._calibrate(trials).engine is ExpertEngine.LLAMA and not self._afresh:
+                return None
+        else:
+            _retrying_late_steps(loaded, context, lambda probe: probe.read(1))  # fills the cache
         engine.set_pcie_frac(self._pcie_frac(loaded.loader.plan))
         if unpinned := engine.unpinned_bytes():
             self._notice(f"The system refused to pin {format_size(unpinned)} of experts, so those upload more slowly.")
@@ -169,16 +203,23 @@ class GpuStart:
             self._notice(f"Strata's GPU expert engine {self._obstacle} Using llama.cpp's cache.")
         elif self._spec.options.expert_engine == "strata":
             self._notice("Strata's GPU expert engine has too little VRAM here. Using llama.cpp's cache.")
-        if budget := self._budget():
+        if budget := self._budget(ExpertEngine.LLAMA):
             self._calibrate(self._time_llama(loaded, budget))
         return loaded.open(undo, plan.size(Part.EXPERT_CACHE), self._pcie_frac(plan))
 
-    def open(self, loaded: Loaded, undo: ExitStack) -> tuple[Context, Plan]:
-        """Also returns the plan as it was tuned."""
-        plan = loaded.loader.plan
-        if not plan.size(Part.EXPERT_CACHE):
-            return loaded.open(undo), plan
-        engine = loaded.engine
-        context = self._open_strata(loaded, engine, undo) if engine else self._open_llama(loaded, undo)
-        loaded.tiers.restart_counting()
-        return context, replace(plan, pcie_frac=self._pcie_frac(plan))
+    def open(self, loaded: Loaded, undo: ExitStack) -> Context | None:
+        """None if Strata's engine is turned down. llama.cpp's cache then needs a plan of its own."""
+        if not loaded.loader.plan.expert_engine:
+            return loaded.open(undo)
+        if not loaded.engine:
+            return self._open_llama(loaded, undo)
+        try:
+            return self._open_strata(loaded, loaded.engine, undo)
+        except self_check.CheckFailedError as error:
+            self._note_failure(str(error))
+        except (LateStepError, PinningRefusedError) as error:
+            self._obstacle = f"can't be used just now: {error.reason}. The next start tries it again."
+        return None
+
+    def tuned(self, plan: Plan) -> Plan:
+        return replace(plan, pcie_frac=self._pcie_frac(plan))

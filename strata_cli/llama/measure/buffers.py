@@ -12,11 +12,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 from strata_cli.base.options import EngineOptions
-from strata_cli.llama.library import Library, llama, on_log, take_error
-from strata_cli.llama.parameters import Weights, context_error, context_parameters, head_parameters
+from strata_cli.llama.context import new_context
+from strata_cli.llama.library import Library, llama, on_log
+from strata_cli.llama.parameters import Weights, context_parameters, head_parameters
 from strata_cli.packs.header import read_header
 from strata_cli.planning.buffers import Buffers
-from strata_cli.planning.plan import MIB, RAM, Plan
+from strata_cli.planning.plan import MIB, RAM, ExpertEngine, Plan
 from strata_cli.planning.spec import ModelSpec
 
 _ERROR_LEVEL = 4
@@ -61,10 +62,9 @@ def simulated_model(weights: Weights, undo: ExitStack) -> int:
 
 
 def simulated_context(model: int, parameters: Any, undo: ExitStack) -> int:
-    if not (context := llama.llama_init_from_model(model, parameters)):
-        raise context_error(take_error())
+    context = new_context(model, parameters)
     undo.callback(llama.llama_free, context)
-    return int(context)
+    return context
 
 
 def _memory_by_layer(log: Sequence[str]) -> tuple[Counter[int], Counter[int]]:
@@ -86,13 +86,13 @@ def _memory_by_layer(log: Sequence[str]) -> tuple[Counter[int], Counter[int]]:
     return kv, state
 
 
-def _compute_by_place(log: Sequence[str], homes: Sequence[str]) -> Counter[str]:
+def _compute_by_place(log: Sequence[str], layer_places: Sequence[str]) -> Counter[str]:
     """Backends that share a buffer type share the buffer, though each reports it."""
     by_type = {match[1]: int(float(match[2]) * MIB) for match in filter(None, map(_COMPUTE.match, log))}
     sizes: Counter[str] = Counter()
     for buffer_type, size in by_type.items():
         name = buffer_type.partition("[")[0]  # an RPC device's also names its address
-        sizes[name if name in homes else RAM] += size
+        sizes[name if name in layer_places else RAM] += size
     return sizes
 
 
@@ -134,11 +134,12 @@ class Measurer:
 
     def _expert_type(self, plan: Plan, layer: int) -> int:
         """To ggml's scheduler, experts that run in a GPU's stream look as if they were on that GPU."""
-        home = plan.homes[min(layer, len(plan.homes) - 1)]
-        return self._device_types[home] if plan.in_stream and home != RAM else self._host_type
+        place = plan.place_of(layer)
+        looks_on_gpu = plan.expert_engine is ExpertEngine.STRATA and place != RAM
+        return self._device_types[place] if looks_on_gpu else self._host_type
 
     def _model(self, plan: Plan, *, separate_head: bool = False) -> int:
-        key = (separate_head, plan.homes, plan.experts_on_host, plan.head_experts_on_host, plan.in_stream)
+        key = (separate_head, plan.layer_places, plan.experts_on_host, plan.head_experts_on_host, plan.expert_engine)
         if key not in self._models:
             weights = simulated_weights(self._spec, separate_head=separate_head)
             weights.place(plan, self._devices, lambda layer: self._expert_type(plan, layer))
@@ -150,8 +151,8 @@ class Measurer:
         model = self._model(plan, separate_head=spec.draft is not None)
         with recorded_log() as log:
             simulated_context(model, head_parameters(spec, plan, target), undo)
-        sizes = _compute_by_place(log, plan.homes)
-        sizes[plan.homes[-1]] += sum(memory.total() for memory in _memory_by_layer(log))
+        sizes = _compute_by_place(log, plan.layer_places)
+        sizes[plan.layer_places[-1]] += sum(memory.total() for memory in _memory_by_layer(log))
         sizes[RAM] += plan.prefill * llama.llama_model_n_embd_out(model) * 4  # the hidden states that it is fed
         return sizes
 
@@ -165,7 +166,7 @@ class Measurer:
             return Buffers(
                 kv=kv,
                 state=state,
-                compute=_compute_by_place(log, plan.homes),
+                compute=_compute_by_place(log, plan.layer_places),
                 head=self._head(spec, plan, context, undo) if spec.shape.draft_layers else {},
                 snapshots=llama.llama_n_rs_seq(context) if is_recurrent else None,
                 rotates_kv=_has_room_to_rotate(log, len(kv), len(spec.shards.tensors)),

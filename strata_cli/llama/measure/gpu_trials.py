@@ -37,7 +37,7 @@ def measure(spec: ModelSpec) -> dict[str, Any]:
         seconds = [probe.time_counting(tokens) for _ in range(steps)][steps // 3 :]  # the first fill the cache
         speeds[f"batches of {tokens}"] = tokens / statistics.median(seconds)
     return {
-        "engine": model.tiers.gpu_engine,
+        "engine": model.plan.expert_engine,
         "logits": logits,
         "tokens_per_second": speeds,
         "notices": list(model.info().notices),

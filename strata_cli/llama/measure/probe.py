@@ -37,10 +37,12 @@ class Probe:
 
     def _run(self, tokens: Sequence[int], outputs: int) -> float:
         start = time.perf_counter()
-        self._context.decode([Chunk(0, self._position, tokens, outputs)])
-        self._context.logits(len(tokens) - 1)  # which waits for the GPU
-        seconds = time.perf_counter() - start
-        self._tiers.after_step()
+        try:
+            self._context.decode([Chunk(0, self._position, tokens, outputs)])
+            self._context.logits(len(tokens) - 1)  # which waits for the GPU
+            seconds = time.perf_counter() - start
+        finally:  # llama.cpp knows only that a step failed, and the kernels know why
+            self._tiers.after_step()
         self._position, self._last_row = self._position + len(tokens), len(tokens) - 1
         return seconds
 

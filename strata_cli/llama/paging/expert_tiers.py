@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.errors import StrataError
 from strata_cli.base.expert_use import UNCOUNTED, ExpertUse
 from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.paging.mapping import drop_pages, is_tiered, mapped_ranges
-from strata_cli.planning.plan import DISK, RAM, Part, Plan
+from strata_cli.planning.plan import DISK, RAM, ExpertEngine, Part, Plan
 from strata_cli.planning.profile import NewerProfileError, model_name, read_profile, write_profile
 from strata_cli.planning.shape import EXPERT_TENSOR
 from strata_cli.planning.spec import ModelSpec
@@ -22,13 +22,9 @@ _ROLES = {"gate": (0,), "up": (1,), "gate_up": (0, 1), "down": (2,)}
 _PROFILE_SECONDS = 60
 
 
-class ExpertReadError(StrataError):
-    """The last step's results are wrong, but the model can go on."""
-
-
 class GpuTier(Protocol):
     def check(self) -> None:
-        """Raises ExpertReadError or EngineError if the last step has failed."""
+        """Raises KernelsError if the last step has failed."""
 
     def counters(self) -> dict[str, int]:
         """Totals, among them gpu_routes, gpu_hits and gpu_bytes. Its routes are in the kernels' counts too."""
@@ -43,8 +39,6 @@ class ExpertTiers:
         self._owns_profile = not spec.options.expert_profile
         self.profile = self._read_profile()
         self._save_at = time.monotonic() + _PROFILE_SECONDS
-        self.streams_experts = plan.experts_on_host and any(not h.startswith((RAM, "RPC")) for h in plan.homes)
-        self.gpu_engine = "llama" if plan.size(Part.EXPERT_CACHE) else None
         self.gpu: GpuTier | None = None
         self._on_disk = bool(plan.size(Part.EXPERTS, DISK) and kernels)
         self._mapped_experts: list[tuple[int, int]] = []
@@ -75,8 +69,7 @@ class ExpertTiers:
                     start = header.data_start + tensor.offset + part * tensor.size // tensor.shape[2] // 2
                     layer = int(tensor.name.split(".")[1])
                     kernels.describe_experts(layer, role, path, start, tensor, tensor.shape[1] // len(roles))
-        if problem := kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM)):
-            raise EngineError(f"Can't keep experts on disk: {problem}.\nTry another --ram-budget-gib.")
+        kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM))
         if self._plan.gpu_layers:
             self._mapped_experts = mapped_ranges(self._spec, lambda tensor: is_tiered(self._spec, tensor))
 
@@ -92,11 +85,12 @@ class ExpertTiers:
         self.restart_counting()
 
     def _check(self, kernels: Kernels) -> None:
-        problem = kernels.take_disk_error() if self._on_disk else ""
-        if self.gpu:
-            self.gpu.check()
-        if problem:
-            raise ExpertReadError(f"Strata {problem}. Check the drive, and run `strata models verify`.")
+        try:
+            if self.gpu:
+                self.gpu.check()
+        finally:  # or a failed read would be left for the next step to find
+            if self._on_disk:
+                kernels.check_disk_reads()
 
     def close(self) -> None:
         if self._kernels:
@@ -129,7 +123,7 @@ class ExpertTiers:
         return (self._routing_totals() - self._first_routing).tolist() if self._kernels and self._shape[1] else None
 
     def after_step(self) -> ExpertUse:
-        """What was counted since the last call. Raises ExpertReadError if the step's results are wrong."""
+        """What was counted since the last call. Raises KernelsError if the step's results are wrong."""
         if not (self._kernels and self._expert_layers):
             return UNCOUNTED
         layers, totals = self._layer_totals(), self._totals()
@@ -146,13 +140,13 @@ class ExpertTiers:
             return ExpertUse(0, ram, disk, ram, disk_bytes, 0)
         # Where llama.cpp gives a GPU a whole layer, the kernels see none of its routes.
         gpu = int(skipped.sum()) if (computed + skipped)[self._expert_layers].all() else None
-        hits = gpu if self.gpu_engine or not self._plan.experts_on_host else ram
+        hits = gpu if self._plan.expert_engine or not self._plan.experts_on_host else ram
         return ExpertUse(gpu, ram, disk, hits, disk_bytes, None)
 
     def save_profile(self, *, now: bool = False) -> None:
         """Keeps the pack's profile up to date: every so often, or `now`. Cheap enough to call after each step."""
         # llama.cpp's cache leaves only the cold experts for Strata to count.
-        sees_all = self.gpu or (self._on_disk and self.gpu_engine != "llama")
+        sees_all = self.gpu or (self._on_disk and self._plan.expert_engine is not ExpertEngine.LLAMA)
         if not (sees_all and self._owns_profile and self._unsaved and (now or time.monotonic() > self._save_at)):
             return
         self._unsaved, self._save_at = False, time.monotonic() + _PROFILE_SECONDS

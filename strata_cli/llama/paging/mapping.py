@@ -12,7 +12,7 @@ from pathlib import Path
 from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.paging.huge_pages import MADV_POPULATE_READ, cache_in_huge_pages
 from strata_cli.packs.header import TensorInfo
-from strata_cli.planning.plan import DISK, Part, Plan
+from strata_cli.planning.plan import DISK, ExpertEngine, Part, Plan
 from strata_cli.planning.shape import EXPERT_TENSOR, TABLE_TENSOR
 from strata_cli.planning.spec import ModelSpec
 
@@ -87,7 +87,8 @@ def reading_weights(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Ite
         return not (is_lazy(tensor) or (has_disk_tier and is_tiered(spec, tensor)))
 
     def stays_mapped(tensor: TensorInfo) -> bool:
-        return is_read(tensor) and (not plan.gpu_layers or (plan.in_stream and is_tiered(spec, tensor)))
+        is_engines = plan.expert_engine is ExpertEngine.STRATA and is_tiered(spec, tensor)
+        return is_read(tensor) and (is_engines or not plan.gpu_layers)
 
     for path, ranges in _file_ranges(spec, stays_mapped).items():
         cache_in_huge_pages(Path(path), ranges)

@@ -5,6 +5,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -12,27 +13,34 @@ from filelock import FileLock
 import strata_cli
 from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
+from strata_cli.base.ownership import json_starting_with, lock_path, own_path
 from strata_cli.planning.machine import processor_name
+from strata_cli.planning.plan import ExpertEngine
 from strata_cli.planning.spec import ModelSpec
 
 _FORMAT = 1
 _CALIBRATIONS, _CHECKS = "calibration.json", "gpu-checks.json"
+_IS_RECORDS = json_starting_with("format", "results")
+_TIMINGS_SINCE = "0.1.0"  # part of a calibration's key: raise it in a release that makes earlier timings wrong
 
 
 @dataclass(frozen=True)
 class Trial:
-    engine: str
+    engine: ExpertEngine
     pcie_frac: float | None
     tokens_per_second: float
 
 
 @dataclass(frozen=True)
 class Calibration:
-    engine: str
+    engine: ExpertEngine
     pcie_frac: float | None
     trials: tuple[Trial, ...] = ()
 
-    def pcie_frac_for(self, engine: str) -> float | None:
+    def has_tried(self, engine: ExpertEngine) -> bool:
+        return engine == self.engine or any(trial.engine == engine for trial in self.trials)
+
+    def pcie_frac_for(self, engine: ExpertEngine) -> float | None:
         own = [trial for trial in self.trials if trial.engine == engine]
         if own:
             return max(own, key=lambda trial: trial.tokens_per_second).pcie_frac
@@ -44,21 +52,29 @@ def flags(choice: Trial | Calibration) -> str:
     return f"--expert-engine {choice.engine}{share}"
 
 
+def _path(name: str) -> Path:
+    return own_path(data_folder() / name, _IS_RECORDS)
+
+
 def _read(name: str) -> dict[str, Any] | None:
     """None if a newer Strata wrote the file. One that can't be read counts as empty: it can all be measured again."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        stored = json.loads((data_folder() / name).read_bytes())
+        stored = json.loads(_path(name).read_bytes())
         return None if stored["format"] > _FORMAT else dict(stored["results"])
     return {}
 
 
 def _write(name: str, key: str, value: dict[str, Any]) -> None:
-    path = data_folder() / name
     with suppress(OSError):  # a full disk only means that it is measured again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        data_folder().mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_path((data_folder() / name).with_suffix(".lock"))):
             if (results := _read(name)) is not None:
-                write_atomically(path, json.dumps({"format": _FORMAT, "results": results | {key: value}}, indent=1))
+                stored = {"format": _FORMAT, "results": results | {key: value}}
+                write_atomically(_path(name), json.dumps(stored, indent=1))
+
+
+def _digest(*identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
 
 
 def _share(value: Any) -> float | None:
@@ -68,35 +84,40 @@ def _share(value: Any) -> float | None:
 class GpuRecords:
     def __init__(self, spec: ModelSpec, gpus: tuple[str, ...]) -> None:
         model = [spec.shards.header.architecture, spec.shape.expert_bytes, spec.shape.bytes_per_token]
-        identity = json.dumps([strata_cli.__version__, processor_name(), gpus, model])
-        self._key = hashlib.sha256(identity.encode()).hexdigest()[:24]
-
-    def _stored(self, name: str) -> Any:
-        return (_read(name) or {})[self._key]
+        self._calibration_key = _digest(_TIMINGS_SINCE, processor_name(), gpus, model)
+        self._check_key = _digest(strata_cli.__version__, processor_name(), gpus, model)
 
     def calibration(self) -> Calibration | None:
         with suppress(KeyError, TypeError, ValueError):
-            stored = self._stored(_CALIBRATIONS)
+            stored = (_read(_CALIBRATIONS) or {})[self._calibration_key]
             trials = (
-                Trial(trial["engine"], _share(trial["pcie_frac"]), float(trial["tokens_per_second"]))
+                Trial(ExpertEngine(trial["engine"]), _share(trial["pcie_frac"]), float(trial["tokens_per_second"]))
                 for trial in stored["trials"]
             )
-            return Calibration(stored["engine"], _share(stored["pcie_frac"]), tuple(trials))
+            return Calibration(ExpertEngine(stored["engine"]), _share(stored["pcie_frac"]), tuple(trials))
         return None
 
     def note_calibration(self, result: Calibration) -> None:
-        _write(_CALIBRATIONS, self._key, asdict(result))
+        _write(_CALIBRATIONS, self._calibration_key, asdict(result))
 
     def check_problem(self) -> str | None:
         """Why the self-check failed. Empty if it passed, and None if it has never ended."""
         with suppress(KeyError, TypeError):
-            problem = self._stored(_CHECKS)["problem"]
+            problem = (_read(_CHECKS) or {})[self._check_key]["problem"]
             return problem if isinstance(problem, str) else None
         return None
 
+    def begin_check(self) -> None:
+        """Leaves this process's id, so that a crash can be traced to the check."""
+        _write(_CHECKS, self._check_key, {"problem": None, "pid": os.getpid()})
+
+    def note_hang(self, problem: str) -> None:
+        """The process is about to end itself, which its parent will take for a crash."""
+        _write(_CHECKS, self._check_key, {"problem": problem, "pid": os.getpid()})
+
     def note_check(self, problem: str | None) -> None:
-        """None is written as the check begins, so that a crash can be traced to it."""
-        _write(_CHECKS, self._key, {"problem": problem, "pid": os.getpid()})
+        """Empty for a pass, and None for a check that could not be finished."""
+        _write(_CHECKS, self._check_key, {"problem": problem})
 
 
 def record_crash(pid: int, cause: str) -> bool:

@@ -1,4 +1,4 @@
-#include "gpu/card.h"
+#include "gpu/device_hooks.h"
 
 #include <utility>
 
@@ -8,20 +8,20 @@ namespace strata::gpu {
 namespace {
 
 // ggml's callbacks carry no user data. Never destroyed, since threads may outlive the exit handlers.
-struct Cards {
-    std::map<Device*, Card*> by_device;
+struct AllHooks {
+    std::map<Device*, DeviceHooks*> by_device;
     Settings settings;
     Report report;
 };
 
-Cards& cards() {
-    static Cards* const made = new Cards;
+AllHooks& all_hooks() {
+    static AllHooks* const made = new AllHooks;
     return *made;
 }
 
 template <class Handle>
-Card& card_in(Handle* handle) {
-    return *static_cast<Card*>(handle->context);
+DeviceHooks& hooks_in(Handle* handle) {
+    return *static_cast<DeviceHooks*>(handle->context);
 }
 
 Buffer* retyped(Buffer* buffer, BufferType* type) {
@@ -36,6 +36,7 @@ Status logging_failure(Action action) {
         return action();
     } catch (const std::exception& error) {
         api().log(kErrorLevel, "Strata's GPU engine failed: %s\n", error.what());
+        all_hooks().report.fail(ggml::current_failure());
         return kFailed;
     }
 }
@@ -52,40 +53,40 @@ MakeDriver driver_for(Device* device) {
     return reinterpret_cast<MakeDriver>(registry->get_proc_address(registry, kDriverExtension));
 }
 
-Card& Card::of(Device* device) {
-    Card*& card = cards().by_device[device];
-    return card ? *card : *(card = new Card(device));
+DeviceHooks& DeviceHooks::of(Device* device) {
+    DeviceHooks*& hooks = all_hooks().by_device[device];
+    return hooks ? *hooks : *(hooks = new DeviceHooks(device));
 }
 
-Settings& Card::settings() { return cards().settings; }
+Settings& DeviceHooks::settings() { return all_hooks().settings; }
 
-Report& Card::report() { return cards().report; }
+Report& DeviceHooks::report() { return all_hooks().report; }
 
-void Card::close_all() {
-    for (const auto& [device, card] : cards().by_device) {
-        card->engine_.reset();
-        card->layers_.clear();
-        card->files_.clear();
+void DeviceHooks::close_all() {
+    for (const auto& [device, hooks] : all_hooks().by_device) {
+        hooks->engine_.reset();
+        hooks->layers_.clear();
+        hooks->files_.clear();
     }
-    report().failure.clear();
+    report().failure = {};
 }
 
-Card::Card(Device* device) : device_(device), stock_device_(*device) {
+DeviceHooks::DeviceHooks(Device* device) : device_(device), stock_device_(*device) {
     make_buffer_types();
     device->supports_buft = [](Device* self, BufferType* type) {
-        Card& card = of(self);
-        if (type == &card.pinned_type_ || type == &card.pageable_type_) return bool(card.engine_);
-        return card.stock_device_.supports_buft(self, type);
+        DeviceHooks& hooks = of(self);
+        if (type == &hooks.pinned_type_ || type == &hooks.pageable_type_) return bool(hooks.engine_);
+        return hooks.stock_device_.supports_buft(self, type);
     };
     device->init_backend = [](Device* self, const char* parameters) {
-        Card& card = of(self);
-        Backend* backend = card.stock_device_.init_backend(self, parameters);
-        if (backend && card.engine_) card.wrap(*backend);
+        DeviceHooks& hooks = of(self);
+        Backend* backend = hooks.stock_device_.init_backend(self, parameters);
+        if (backend && hooks.engine_) hooks.wrap(*backend);
         return backend;
     };
 }
 
-void Card::make_buffer_types() {
+void DeviceHooks::make_buffer_types() {
     pinned_name_ = device_->get_name(device_) + std::string("_Pinned");
     pageable_name_ = device_->get_name(device_) + std::string("_Mapped");
     mapper_ = *ggml::host().device_by_type(ggml::DeviceType::Cpu);
@@ -96,15 +97,15 @@ void Card::make_buffer_types() {
         properties->name = properties->description = self->get_name(self);
         properties->caps.buffer_from_host_ptr = properties->caps.mmap_support = true;
     };
-    mapper_.get_buffer_type = [](Device* self) { return &card_in(self).pageable_type_; };
+    mapper_.get_buffer_type = [](Device* self) { return &hooks_in(self).pageable_type_; };
     mapper_.buffer_from_host_ptr = [](Device* self, void* data, size_t size, size_t) {
-        return retyped(ggml::host().cpu_buffer_from_pointer(data, size), &card_in(self).pageable_type_);
+        return retyped(ggml::host().cpu_buffer_from_pointer(data, size), &hooks_in(self).pageable_type_);
     };
 
     pageable_type_ = *ggml::host().cpu_buffer_type();
     pageable_type_.device = &mapper_;
     pageable_type_.context = this;
-    pageable_type_.get_name = [](BufferType* self) { return card_in(self).pageable_name_.c_str(); };
+    pageable_type_.get_name = [](BufferType* self) { return hooks_in(self).pageable_name_.c_str(); };
     pageable_type_.alloc_buffer = [](BufferType* self, size_t size) {
         return retyped(api().allocate(ggml::host().cpu_buffer_type(), size), self);
     };
@@ -113,46 +114,46 @@ void Card::make_buffer_types() {
     pinned_type_ = pageable_type_;
     size_t (*const largest_part)(BufferType*) = [](BufferType*) { return size_t(2) << 30; };
     pinned_type_.sizing[kMaxSizeEntry] = reinterpret_cast<void*>(largest_part);
-    pinned_type_.get_name = [](BufferType* self) { return card_in(self).pinned_name_.c_str(); };
+    pinned_type_.get_name = [](BufferType* self) { return hooks_in(self).pinned_name_.c_str(); };
     pinned_type_.alloc_buffer = [](BufferType* self, size_t size) {
-        Card& card = card_in(self);
-        BufferType* host = api().host_buffer_type(card.device_);
+        DeviceHooks& hooks = hooks_in(self);
+        BufferType* host = api().host_buffer_type(hooks.device_);
         Buffer* buffer = api().allocate(host ? host : ggml::host().cpu_buffer_type(), size);
         const bool is_pinned = buffer && buffer->buft == host;
         if (!is_pinned) report().count(kUnpinnedBytes, size);
-        return retyped(buffer, card.expert_type(is_pinned));
+        return retyped(buffer, hooks.expert_type(is_pinned));
     };
 }
 
-void Card::wrap(Backend& backend) {
+void DeviceHooks::wrap(Backend& backend) {
     stock_backend_ = backend;
     backend.graph_compute = [](Backend* self, Graph* graph) {
-        Card& card = of(self->device);
-        if (!card.engine_) return card.stock_backend_.graph_compute(self, graph);
-        return logging_failure([&] { return card.engine_->compute(self, *graph); });
+        DeviceHooks& hooks = of(self->device);
+        if (!hooks.engine_) return hooks.stock_backend_.graph_compute(self, graph);
+        return logging_failure([&] { return hooks.engine_->compute(self, *graph); });
     };
     backend.free = [](Backend* self) {
-        Card& card = of(self->device);
-        if (card.engine_) card.engine_->forget(self);
-        card.stock_backend_.free(self);
+        DeviceHooks& hooks = of(self->device);
+        if (hooks.engine_) hooks.engine_->forget(self);
+        hooks.stock_backend_.free(self);
     };
     const Optimize optimize = [](Backend* self, Graph* graph, OptimizeParameters* parameters) {
-        Card& card = of(self->device);
-        if (card.engine_) {
-            logging_failure([&] { return card.engine_->optimize(self, *graph, *parameters), Status::Success; });
+        DeviceHooks& hooks = of(self->device);
+        if (hooks.engine_) {
+            logging_failure([&] { return hooks.engine_->optimize(self, *graph, *parameters), Status::Success; });
         }
         // Second, since what ggml keeps alive for its fusions depends on the order.
-        const auto stock = reinterpret_cast<Optimize>(card.stock_backend_.events_and_optimizer[kOptimizeEntry]);
+        const auto stock = reinterpret_cast<Optimize>(hooks.stock_backend_.events_and_optimizer[kOptimizeEntry]);
         if (stock) stock(self, graph, parameters);
     };
     backend.events_and_optimizer[kOptimizeEntry] = reinterpret_cast<void*>(optimize);
 }
 
-void Card::add_layer(int number, int used, const std::vector<float>& profile) {
+void DeviceHooks::add_layer(int number, int used, const std::vector<float>& profile) {
     layers_.emplace_back(number, std::min(used, int(profile.size())), profile);
 }
 
-void Card::add_stack(const std::string& name, const std::string& path, uint64_t offset, size_t matrix_bytes) {
+void DeviceHooks::add_stack(const std::string& name, const std::string& path, uint64_t offset, size_t matrix_bytes) {
     std::vector<Stack>& stacks = layers_.back().stacks;
     if (stacks.size() == kMostStacks) throw std::runtime_error("a layer's experts have too many matrices");
     std::shared_ptr<tiers::File>& file = files_[path];
@@ -160,16 +161,16 @@ void Card::add_stack(const std::string& name, const std::string& path, uint64_t 
     stacks.push_back({name, file, offset, matrix_bytes});
 }
 
-void Card::open(Budget budget) {
+void DeviceHooks::open(Budget budget) {
     Backend* upload_stream = stock_device_.init_backend(device_, nullptr);
     if (!upload_stream) throw std::runtime_error("ggml can't open the GPU");
-    const auto home_of = [this](const Tensor* tensor) {
+    const auto residence_of = [this](const Tensor* tensor) {
         const BufferType* type = tensor->buffer ? tensor->buffer->buft : nullptr;
-        if (type == &pinned_type_) return Engine::Home::Pinned;
-        return type == &pageable_type_ ? Engine::Home::Pageable : Engine::Home::Elsewhere;
+        if (type == &pinned_type_) return Engine::Residence::Pinned;
+        return type == &pageable_type_ ? Engine::Residence::Pageable : Engine::Residence::Elsewhere;
     };
-    engine_ = std::make_unique<Engine>(std::exchange(layers_, {}), budget, upload_stream, driver_for(device_), home_of,
-                                       settings(), report());
+    engine_ = std::make_unique<Engine>(std::exchange(layers_, {}), budget, upload_stream, driver_for(device_),
+                                       residence_of, settings(), report());
 }
 
 }  // namespace strata::gpu

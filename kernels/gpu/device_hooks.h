@@ -1,6 +1,6 @@
 // Puts the engine between ggml's scheduler and one of its GPUs, without a change to either.
 //
-// The experts are loaded into host memory under buffer types of the card's own. While an engine is open, the GPU says
+// The experts are loaded into host memory under buffer types of the engine's own. While an engine is open, the GPU says
 // that it supports those, so the scheduler gives it the whole graph and copies nothing. ggml's function tables are
 // plain structs, and the entries that run, reorder and free are wrapped.
 #pragma once
@@ -12,10 +12,10 @@ namespace strata::gpu {
 // Null if the engine can't run on this device.
 MakeDriver driver_for(Device* device);
 
-class Card {
+class DeviceHooks {
 public:
     // Made at first use, and kept for good, as ggml's devices are.
-    static Card& of(Device* device);
+    static DeviceHooks& of(Device* device);
     static void close_all();
 
     static Settings& settings();
@@ -32,7 +32,7 @@ public:
     void open(Budget budget);
 
 private:
-    explicit Card(Device* device);
+    explicit DeviceHooks(Device* device);
     void make_buffer_types();
     void wrap(Backend& backend);
 
