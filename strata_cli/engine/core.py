@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
@@ -32,11 +32,16 @@ from strata_cli.engine.types.messages import (
 if TYPE_CHECKING:
     from strata_cli.engine.batcher import Batcher
 
-Command = Submit | Cancel | Shutdown
+
+class Command(NamedTuple):
+    message: Submit | Cancel | Shutdown
+    received_at: float  # by time.perf_counter. It may then wait for a long step to end.
+
 
 _GATHER_SECONDS = 0.002
 _PULSE_SECONDS = 0.2  # with nothing to report, an empty message shows that the engine is getting on
 _POLL_SECONDS = 0.005
+_TIDY_SECONDS = 0.5
 _IDLE_SECONDS, _LONG_IDLE_SECONDS = 2, 120  # before saving what has grown much, and before saving the rest
 _PICTURE_THREADS = 2  # a decoded picture can take hundreds of megabytes
 
@@ -84,7 +89,7 @@ def _answer_queries(parent: Channel, batcher: "Batcher", queries: "queue.SimpleQ
 class Core:
     def __init__(self, parent: Channel, batcher: "Batcher", commands: "queue.SimpleQueue[Command]") -> None:
         self._parent, self._batcher, self._commands = parent, batcher, commands
-        self._reported_at = 0.0
+        self._reported_at = self._tidied_at = 0.0
 
     def run(self) -> None:
         batcher = self._batcher
@@ -94,12 +99,20 @@ class Core:
                 time.sleep(_GATHER_SECONDS)  # lets requests that were sent together start together
             while not self._commands.empty():
                 self._obey(self._commands.get())
-            batcher.scheduler.admit()
+            self._tidy()
+            batcher.admit()
             self._report(progressed=False)
             if batcher.scheduler.running:
                 progressed = batcher.step()
                 batcher.model.tiers.save_profile()
                 self._report(progressed=progressed)
+            elif batcher.scheduler.waiting:
+                time.sleep(_POLL_SECONDS)  # for a grammar, which another thread is compiling
+
+    def _tidy(self) -> None:
+        if time.monotonic() - self._tidied_at >= _TIDY_SECONDS:
+            self._batcher.tidy()
+            self._tidied_at = time.monotonic()
 
     def _report(self, *, progressed: bool) -> None:
         events, now = self._batcher.take_events(), time.monotonic()
@@ -108,20 +121,24 @@ class Core:
             self._reported_at = now
 
     def _obey(self, command: Command) -> None:
-        if isinstance(command, Shutdown):
+        message = command.message
+        if isinstance(message, Shutdown):
             self._shut_down()
-        elif isinstance(command, Cancel):
-            self._batcher.cancel(command.numbers)
+        elif isinstance(message, Cancel):
+            self._batcher.cancel(message.numbers)
         else:
-            for number, request in command.requests:
-                self._batcher.submit(number, request)
+            self._batcher.submit(message.requests, command.received_at)
 
     def _await_command(self) -> Command:
-        for seconds in (_IDLE_SECONDS, _LONG_IDLE_SECONDS):
+        """While it waits, it saves conversations and keeps up with deletions."""
+        idle_since, saves_due = time.monotonic(), [_IDLE_SECONDS, _LONG_IDLE_SECONDS]
+        while True:
             with suppress(queue.Empty):
-                return self._commands.get(timeout=seconds)
-            self._save(thorough=seconds == _LONG_IDLE_SECONDS, gives_way=True)
-        return self._commands.get()
+                return self._commands.get(timeout=_TIDY_SECONDS)
+            self._tidy()
+            self._batcher.model.grammars.warm_up()  # now, while there is no reply for it to hold up
+            if saves_due and time.monotonic() - idle_since >= saves_due[0]:
+                self._save(thorough=saves_due.pop(0) == _LONG_IDLE_SECONDS, gives_way=True)
 
     def _save(self, *, thorough: bool, gives_way: bool) -> None:
         self._batcher.model.tiers.save_profile(now=True)
@@ -133,6 +150,7 @@ class Core:
     def _shut_down(self) -> None:
         self._parent.send(Leaving())
         self._batcher.cancel(frozenset(task.sequence.number for task in self._batcher.scheduler.running))
+        self._batcher.tidy()
         self._save(thorough=True, gives_way=False)
         leave()
 
@@ -149,7 +167,14 @@ class _ToParent(logging.Handler):
 def main() -> None:
     commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
     queries: queue.SimpleQueue[Query] = queue.SimpleQueue()
-    parent = connect_to_parent(lambda message: (queries if isinstance(message, Query) else commands).put(message))
+
+    def receive(message: Any) -> None:
+        if isinstance(message, Query):
+            queries.put(message)
+        else:
+            commands.put(Command(message, time.perf_counter()))
+
+    parent = connect_to_parent(receive)
     log = logging.getLogger("strata")
     log.addHandler(_ToParent(parent))
     log.setLevel(logging.INFO)
@@ -159,7 +184,7 @@ def main() -> None:
         from strata_cli.engine.batcher import Batcher
         from strata_cli.llama.model import Model
 
-        spec = commands.get()
+        spec = commands.get().message
         batcher = Batcher(Model(spec, lambda done: parent.send(Loading(done))), spec)
         answering = partial(_answer_queries, parent, batcher, queries)
         threading.Thread(target=or_leave, args=(parent, answering), daemon=True).start()

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from strata_cli.base.errors import RequestError, StrataError
+from strata_cli.engine.kv.prefix import NOT_WORTH_KEEPING
+from strata_cli.engine.output.scores import BrokenScoresError
 from strata_cli.engine.scheduler import Scheduler
 from strata_cli.engine.sequence import Sequence
 from strata_cli.engine.speculative.drafter import Draft, Drafter
 from strata_cli.engine.speculative.policy import DraftPolicy
 from strata_cli.engine.task import Task, Work
 from strata_cli.engine.types.events import FinishReason, Progress
-from strata_cli.llama.context import Chunk
+from strata_cli.llama.context import Chunk, NoRoomError
 from strata_cli.llama.failures import KernelsError
 from strata_cli.llama.model import Model
 from strata_cli.llama.vision import Projector
@@ -32,7 +34,8 @@ class Runner:
         began, task = time.perf_counter(), self._scheduler.next_picture()
         others = any(not other.at_picture for other in self._scheduler.running)
         if not (task and self._model.projector) or (others and began < self._picture_due_at):
-            self._read_tokens()
+            while not self._read_tokens():
+                pass
             return True
         progressed = self._read_tile(task, self._model.projector)
         self._picture_due_at = 2 * time.perf_counter() - began  # the others get as long a turn
@@ -50,18 +53,26 @@ class Runner:
             return True
         if not encoding.done or not self._scheduler.make_room(len(tile), task):
             return progressed
-        positions = projector.read_encoded(self._model.context, prefix.slot, prefix.position)
+        try:
+            positions = projector.read_encoded(self._model.context, prefix.slot, prefix.position)
+        except NoRoomError as error:
+            if self._model.context.next_position(prefix.slot) > prefix.position:  # a part of the tile did fit
+                self._scheduler.store.slots.roll_back(prefix, 0)
+            if not self._scheduler.free_a_slot():
+                self._fail(task, error)
+            return True
         if self._count_experts({task: len(tile)}):
             self._scheduler.commit(task, tile, len(tile), positions)
             self.tokens_computed += len(tile)
             sequence.events.append(Progress(task.computed, len(sequence.tokens)))
         return True
 
-    def _read_tokens(self) -> None:
+    def _read_tokens(self) -> bool:
+        """False if llama.cpp found no room for the batch. A slot has then been freed, for another try."""
         began = time.perf_counter()
         works = self._scheduler.schedule()
         if not works:
-            return
+            return True
         drafts = self._draft(works)
         chunks = [
             Chunk(
@@ -72,19 +83,43 @@ class Runner:
             )
             for work, draft in zip(works, drafts, strict=True)
         ]
-        self._model.context.decode(chunks)
+        try:
+            self._model.context.decode(chunks)
+        except NoRoomError as error:
+            if self._scheduler.free_a_slot():
+                return False
+            self._fail(works[0].task, error)
+            return True
         if self._model.head:
             self._model.head.mirror(chunks)
-        if not self._count_experts({work.task: len(chunk.tokens) for work, chunk in zip(works, chunks, strict=True)}):
-            return
-        end = 0
+        if self._count_experts({work.task: len(chunk.tokens) for work, chunk in zip(works, chunks, strict=True)}):
+            self._take_batch(works, drafts, chunks)
+            self._note_time(works, sum(draft.length for draft in drafts), time.perf_counter() - began)
+        return True
+
+    def _take_batch(self, works: list[Work[Sequence]], drafts: list[Draft], chunks: list[Chunk]) -> None:
+        end, broken = 0, []
         for work, draft, chunk in zip(works, drafts, chunks, strict=True):
             end += len(chunk.tokens)
             try:
                 self._take_results(work, draft, range(end - chunk.outputs, end))
             except RequestError as error:
                 self._fail(work.task, error)
-        self._note_time(works, sum(draft.length for draft in drafts), time.perf_counter() - began)
+            except BrokenScoresError as error:
+                self._fail(work.task, error)
+                broken.append(work.task)
+        if broken:
+            self._purge(broken)
+
+    def _purge(self, broken: list[Task[Sequence]]) -> None:
+        """The NaN may have come from a cached prefix. And it spreads even from a freed cell, since 0 * NaN is NaN."""
+        disk = self._scheduler.store.offloader.disk
+        for task in broken:
+            length, saved = disk.best(task.owner.namespace, task.prompt) if disk else (0, None)
+            if disk and saved and length >= NOT_WORTH_KEEPING:
+                disk.drop(saved, "a prompt that starts with it gave scores that are not numbers")
+        self._scheduler.start_afresh()
+        self._drafters.clear()
 
     def _drafter(self, task: Task[Sequence]) -> Drafter:
         if task not in self._drafters:
@@ -132,8 +167,9 @@ class Runner:
         accepted = self._verify(sequence, draft, rows[scores]) if caught_up else 0
         self._scheduler.commit(task, work.tokens + draft.tokens, len(work.tokens) + accepted)
         self.tokens_computed += len(work.tokens) + accepted
-        self.tokens_written += caught_up + accepted
-        if not caught_up and task.computed < prompt_length:
+        if caught_up:
+            self.tokens_written += 1 + accepted
+        elif task.computed < prompt_length:
             sequence.events.append(Progress(task.computed, prompt_length))
 
     def _verify(self, sequence: Sequence, draft: Draft, row: int) -> int:

@@ -1,12 +1,14 @@
 """Continuous batching: who is admitted, who computes how many tokens in a step, and who is preempted.
 
-Numbers in and numbers out: nothing here touches a model.
+It deals only in counts of tokens and cells, and never runs the model.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
 from strata_cli.engine.kv.checkpoints import LEAST_SPACING, SEEN_TO_DIVERGE, choose_positions
+from strata_cli.engine.kv.owner import Owner
 from strata_cli.engine.kv.prefix import Prefix, Tokens, common_prefix
 from strata_cli.engine.kv.store import PrefixMatch, PrefixStore
 from strata_cli.engine.task import S, Task, Work
@@ -39,9 +41,10 @@ class Scheduler(Generic[S]):
         self.waiting: list[Task[S]] = []
         self.running: list[Task[S]] = []  # oldest first
 
-    def add(self, sequence: S) -> None:
-        self.waiting.append(Task(sequence))
+    def add(self, sequence: S) -> Task[S]:
+        self.waiting.append(task := Task(sequence))
         self._may_admit = True
+        return task
 
     def retire(self) -> list[Task[S]]:
         """Takes out the sequences that have finished."""
@@ -56,18 +59,39 @@ class Scheduler(Generic[S]):
 
     def _release(self, task: Task[S]) -> None:
         self.running.remove(task)
+        if task.is_deleted:
+            self.store.slots.roll_back(task.prefix, 0)
         self.store.release(task.prefix)
         task.prefix = Prefix()
 
+    def delete(self, is_deleted: Callable[[Owner], bool]) -> None:
+        """Deletes these owners' conversations. Their open requests go on, and leave nothing behind."""
+        for task in (*self.running, *self.waiting):
+            if is_deleted(task.owner):
+                task.is_deleted = True
+        self.store.delete(is_deleted)
+
+    def start_afresh(self) -> None:
+        """Wipes the KV cache. The running sequences will be read again."""
+        while self.running:
+            self.store.slots.roll_back(self.running[-1].prefix, 0)
+            self._preempt_youngest()
+        self.store.wipe()
+        self._may_admit = True
+
     def admit(self) -> None:
-        """In order of arrival; but one that must wait lets others by, a few times if it waits for their cells."""
+        """In order of arrival. One that must wait is passed over, but only a few times if it is waiting for cells."""
         may_admit, self._may_admit = self._may_admit, False
         passed_over, lacking_cells = 0, list[Task[S]]()
         while may_admit and passed_over < min(len(self.waiting), _MOST_PASSED_OVER) and self._has_slot():
             task = self.waiting[passed_over]
+            if not task.sequence.prepare():
+                passed_over += 1
+                self._may_admit = True  # to ask it again at the next step
+                continue
             tokens = task.reusable
-            match = self.store.best_match(tokens)
-            if self._follows_another(tokens, match):
+            match = self.store.best_match(task.owner, tokens)
+            if self._follows_another(task.owner, tokens, match):
                 passed_over += 1
             elif not self._fits(task, match):
                 passed_over += 1
@@ -81,9 +105,11 @@ class Scheduler(Generic[S]):
     def _has_slot(self) -> bool:
         return len(self.running) < self._limits.slots
 
-    def _follows_another(self, tokens: Tokens, match: PrefixMatch) -> bool:
+    def _follows_another(self, owner: Owner, tokens: Tokens, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to read what these tokens start with. It then stops where they part."""
-        for leader in (task for task in self.running if task.computed < len(task.prompt)):
+        for leader in self.running:
+            if leader.computed >= len(leader.prompt) or leader.owner.namespace != owner.namespace:
+                continue
             shared = common_prefix(leader.prompt, tokens)
             if shared > max(match.length + _WORTH_WAITING_FOR, leader.computed):
                 self._checkpoint_at(leader, shared)
@@ -96,13 +122,29 @@ class Scheduler(Generic[S]):
             task.prefix.branches.setdefault(position, SEEN_TO_DIVERGE)
 
     def _fits(self, task: Task[S], match: PrefixMatch) -> bool:
+        if not self.running:
+            return True
         promised = sum(each.gap + min(_HEADROOM, each.sequence.tokens_left) for each in self.running)
         needed = max(len(task.sequence.tokens) - match.shared_cells, match.copied_cells)
-        return not self.running or self.store.cells_busy + promised + needed <= self.store.capacity
+        return self.store.cells_busy + promised + needed <= self.store.capacity and self._window_fits(task, match)
+
+    def _window_fits(self, task: Task[S], match: PrefixMatch) -> bool:
+        """In the sliding window's cache, where a sequence holds its window and, for a step, its part of the batch."""
+        window = self.store.slots.memory.window
+        if not window:
+            return True
+
+        def most_held(sequence: S, unread: int) -> int:
+            length = len(sequence.tokens) + min(_HEADROOM, sequence.tokens_left)
+            return min(length, window.tokens + min(unread, self._limits.prefill))
+
+        promised = sum(most_held(each.sequence, each.gap) for each in self.running)
+        needed = most_held(task.sequence, len(task.sequence.tokens) - match.length)
+        return promised + max(needed, self.store.slots.window_cells(match.copied_cells)) <= window.capacity
 
     def _start(self, task: Task[S], tokens: Tokens, match: PrefixMatch) -> bool:
-        shared, known = self.store.nearest(tokens)
-        prefix = self.store.acquire(match)
+        shared, known = self.store.nearest(task.owner, tokens)
+        prefix = self.store.acquire(task.owner, match)
         if prefix is None:
             return False
         self.waiting.remove(task)
@@ -124,13 +166,24 @@ class Scheduler(Generic[S]):
     def make_room(self, cells: int, task: Task[S]) -> bool:
         """Preempts younger sequences, and at last this one. The oldest always fits, so all finish in the end."""
         while not self.store.make_room(cells):
-            youngest = self.running[-1]
-            self._release(youngest)
-            self.waiting.insert(0, youngest)
-            youngest.overtaken = _MOST_OVERTAKEN
-            if youngest is task:
+            if self._preempt_youngest() is task:
                 return False
         return True
+
+    def _preempt_youngest(self) -> Task[S]:
+        youngest = self.running[-1]
+        self._release(youngest)
+        self.waiting.insert(0, youngest)
+        youngest.overtaken = _MOST_OVERTAKEN
+        return youngest
+
+    def free_a_slot(self) -> bool:
+        """For when the model finds no room, though the count of cells says there is. False if only one slot is used."""
+        if not self.store.slots.idle and len(self.running) > 1:
+            self._preempt_youngest()
+            self.store.evict_one()  # unless it had nothing to keep, it is the one idle slot
+            return True
+        return self.store.evict_one()
 
     def next_picture(self) -> Task[S] | None:
         return next((task for task in self.running if task.at_picture), None)
@@ -176,13 +229,14 @@ class Scheduler(Generic[S]):
         """For each sequence. There is none while a prompt is being read, and no draft preempts anything."""
         if any(work.task.gap > 1 for work in works):
             return 0
-        cells = self.store.capacity - self.store.cells_busy - len(works)
+        cells = self.store.room_beside_busy - len(works)
         return min(self._limits.outputs - len(self.running), cells) // len(works)
 
     def commit(self, task: Task[S], tokens: list[int], kept: int, positions: int | None = None) -> None:
         """`tokens` have been computed, and the first `kept` of them stay. A picture's may take fewer `positions`."""
         start, prefix = task.computed, task.prefix
-        self._may_admit |= start < len(task.prompt)
+        if start < len(task.prompt):
+            self._may_admit = True  # a request may have been waiting for this part of the prompt
         self.store.slots.extend(prefix, tokens)
         if positions is not None:
             prefix.gaps[task.computed] = len(tokens) - positions

@@ -4,11 +4,12 @@ import math
 import time
 from dataclasses import replace
 
+from strata_cli.base.errors import ContextOverflowError, RequestError
 from strata_cli.base.expert_use import ExpertUse
 from strata_cli.base.sampling import with_defaults
 from strata_cli.engine.output.constraint import GrammarConstraint
 from strata_cli.engine.output.processor import OutputProcessor
-from strata_cli.engine.output.scores import score_token
+from strata_cli.engine.output.scores import check_logits, score_token
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Score, Started
 from strata_cli.engine.types.request import Request, Thinking
 from strata_cli.llama.context import Floats
@@ -16,6 +17,7 @@ from strata_cli.llama.model import Model
 from strata_cli.llama.sampler import Sampler
 
 MOST_REPEATS = 256
+_UNQUESTIONED_REPEATS = 8  # after these, the grammar is asked whether it demands the run, which costs a mask
 _CAP_THAT_PROTECTS_THE_ANSWER = 1024
 
 
@@ -26,7 +28,10 @@ def thinking_limit(budget: int | None, cap: int, wrap_up_tokens: int) -> float:
 
 
 class Sequence:
-    def __init__(self, number: int, request: Request, model: Model) -> None:
+    def __init__(self, number: int, request: Request, model: Model, received_at: float | None = None) -> None:
+        """`received_at` is by `time.perf_counter`."""
+        if len(request.prompt) >= model.plan.context:  # after a restart, it may be smaller than the client thought
+            raise ContextOverflowError(len(request.prompt), model.plan.context)
         self.number, self.request = number, request
         self.tokens = list(request.prompt)
         self.events: list[Event] = []
@@ -37,9 +42,10 @@ class Sequence:
 
         self._vocabulary = vocabulary = model.vocabulary
         room = model.plan.context - len(self.tokens)
-        own_cap = request.max_tokens is not None and request.max_tokens <= room
-        self._cap = request.max_tokens or 0 if own_cap else room
-        self._cap_reason = FinishReason.MAX_TOKENS if own_cap else FinishReason.CONTEXT_FULL
+        if request.max_tokens is not None and request.max_tokens <= room:
+            self._cap, self._cap_reason = request.max_tokens, FinishReason.MAX_TOKENS
+        else:
+            self._cap, self._cap_reason = room, FinishReason.CONTEXT_FULL
         self._reply = OutputProcessor(request.stops, request.parser())
         self._constraint = GrammarConstraint(request, self._reply, model)
         bias = {
@@ -57,14 +63,22 @@ class Sequence:
         )
         self._closings = self._repeats = self._output = self._reasoning = self._cached = 0
         self._started_at = self._first_token_at = self._last_token_at = 0.0
-        self._submitted_at = time.perf_counter()
+        self._received_at = received_at or time.perf_counter()
 
     @property
     def tokens_left(self) -> int:
         return self._cap - self._output
 
+    def prepare(self) -> bool:
+        """Has its grammars compiled, on another thread. True once it can start. It fails if one is refused."""
+        try:
+            return not self.finished and self._constraint.prepare()
+        except RequestError as error:
+            self.finish(FinishReason.FAILED, str(error), refused=True)
+            return False
+
     def start(self, cached: int) -> None:
-        if not self._started_at:  # and not when it resumes after being set aside
+        if not self._started_at:  # and not when it resumes after being preempted
             self._started_at, self._cached = time.perf_counter(), cached
             self.events.append(Started(len(self.tokens), cached))
             if self.request.score_prompt:
@@ -82,11 +96,13 @@ class Sequence:
         return Score(self._vocabulary.piece(token), logprob, top)
 
     def score_prompt(self, logits: Floats) -> None:
+        check_logits(logits)
         self.events.append(replace(self._score(logits, self.tokens[self.scored]), in_prompt=True))
         self.scored += 1
 
     def advance(self, logits: Floats) -> None:
         """Samples a token. It may end the reply, or be followed by tokens that end the thinking."""
+        check_logits(logits)
         self._last_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._last_token_at
         if not self.tokens_left:
@@ -100,6 +116,8 @@ class Sequence:
         if token in endings:
             self._output += 1
             return self.finish(FinishReason.END_OF_TURN)
+        if self._repeats >= _UNQUESTIONED_REPEATS and token == self.tokens[-1] and self._constraint.demands(token):
+            self._repeats = 0
         self._constraint.accept(token)
         self._append(token)
         if not self.finished and parser.thinking and self._output >= self._thinking_limit and self._reply.at_boundary:
@@ -124,7 +142,8 @@ class Sequence:
         self._output += 1
         parser, piece = self._reply.parser, self._vocabulary.piece(token)
         was_thinking = parser.thinking
-        self._reasoning += was_thinking
+        if was_thinking:
+            self._reasoning += 1
         if token not in self._vocabulary.control or parser.keeps(piece.decode(errors="replace")):
             events = self._reply.feed(piece)
             if was_thinking and self._constraint.holds_whole_reply:  # it has not seen what shares a token with the tag
@@ -152,7 +171,7 @@ class Sequence:
             reasoning_tokens=self._reasoning,
             prompt_seconds=prompt_read_at - self._started_at if self._started_at else 0,
             output_seconds=self._last_token_at - self._first_token_at,
-            queue_seconds=(self._started_at or prompt_read_at) - self._submitted_at,
+            queue_seconds=(self._started_at or prompt_read_at) - self._received_at,
             refused=refused,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,

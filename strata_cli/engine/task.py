@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Generic, Protocol, TypeVar
 
+from strata_cli.engine.kv.owner import Owner, owner_of
 from strata_cli.engine.kv.prefix import Prefix, Tokens, pack_tokens
 from strata_cli.engine.types.events import Reuse
 from strata_cli.engine.types.request import Request
@@ -18,6 +19,7 @@ class Schedulable(Protocol):
 
     @property
     def tokens_left(self) -> int: ...
+    def prepare(self) -> bool: ...
     def start(self, cached: int) -> None: ...
 
 
@@ -31,6 +33,11 @@ class Task(Generic[S]):
     checkpoint_positions: list[int] = field(default_factory=list)  # where a step must end, for a checkpoint
     reuse: Reuse | None = None  # when it was first admitted
     overtaken: int = 0  # times, while it waited for cells
+    is_deleted: bool = False  # its conversation was deleted meanwhile, so nothing of it is kept
+
+    @cached_property
+    def owner(self) -> Owner:
+        return owner_of(self.sequence.request.cache_scope)
 
     @cached_property
     def prompt(self) -> Tokens:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,11 @@ class Chunk:
     position: int
     tokens: Sequence[int]
     outputs: int
+
+
+class SlidingWindow(NamedTuple):
+    tokens: int
+    capacity: int  # cells of its cache
 
 
 def _state_flags(partial: bool) -> int:
@@ -99,6 +104,15 @@ class Context:
 
     def next_position(self, slot: int) -> int:
         return int(llama.llama_memory_seq_pos_max(self._memory, slot)) + 1
+
+    def scarce_window(self) -> SlidingWindow | None:
+        """The model's sliding window, unless its cache has room for every slot's window and a batch.
+
+        llama.cpp makes that cache no larger than the context, however many slots there are.
+        """
+        tokens, cells = llama.llama_model_n_swa(llama.llama_get_model(self.handle)), llama.llama_n_ctx(self.handle)
+        enough = tokens * llama.llama_n_seq_max(self.handle) + llama.llama_n_ubatch(self.handle)
+        return SlidingWindow(tokens, cells) if tokens and cells < enough else None
 
     def truncate(self, slot: int, position: int) -> bool:
         """Forgets from `position` on. False if a recurrent state can't go back that far."""

@@ -5,12 +5,14 @@ the position before, so every batch that the model runs is mirrored into it. Gem
 model's own KV cache and writes nothing there, so it needs no mirroring, and makes all its guesses from one position.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 
-from strata_cli.llama.context import Chunk, Context, Floats, view_floats
+from strata_cli.llama.context import Chunk, Context, Floats, NoRoomError, view_floats
 from strata_cli.llama.library import llama
 from strata_cli.llama.loader import Loader
 from strata_cli.llama.parameters import head_parameters
@@ -60,15 +62,25 @@ class DraftHead:
             inputs += [self._prepare(chunk.slot, chunk.position), rows[:-1]]
             kept = max(chunk.outputs, 1)
             self._rows[chunk.slot] = (chunk.position + len(rows) - kept, rows[-kept:].copy())
-        self.context.decode([Chunk(c.slot, c.position, c.tokens, 0) for c in chunks], np.concatenate(inputs))
+        try:
+            self.context.decode([replace(chunk, outputs=0) for chunk in chunks], np.concatenate(inputs))
+        except NoRoomError:
+            self.context.wipe()  # the head starts afresh in every slot, which costs only guesses
 
     def guesses(self, slot: int, position: int, token: int) -> Iterator[tuple[int, float]]:
         """The tokens that may follow `token`, each with the head's confidence. Each costs one run of the head."""
         hidden = self._prepare(slot, position)
         while True:
-            self.context.decode([Chunk(slot, position, [token], 1)], hidden)
+            try:
+                self.context.decode([Chunk(slot, position, [token], 1)], hidden)
+            except NoRoomError:
+                return
             logits = self.context.logits(0)
-            token, position = int(logits.argmax()), position + (not self._shares_cache)
+            token = int(logits.argmax())
+            if not math.isfinite(logits[token]):
+                return
+            if not self._shares_cache:
+                position += 1
             pointer = llama.llama_get_embeddings_nextn_ith(self.context.handle, 0)
             hidden = view_floats(pointer, self._width).reshape(1, -1).copy()
             yield token, float(1 / np.exp(logits[logits > logits[token] - 12] - logits[token]).sum())

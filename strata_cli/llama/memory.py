@@ -12,6 +12,7 @@ class ModelMemory:
         self._context, self._head = context, head
         self._contexts = [context, *([head] if head else [])]
         self.rewinds = rewinds
+        self.window = context.scarce_window()
         # Between streams llama.cpp copies, and not until the next batch: that would undo a checkpoint put in meanwhile.
         self.shares_cells = _STREAM_PER_SLOT not in context.save(0, partial=True)[:32].tobytes()
 
@@ -19,6 +20,10 @@ class ModelMemory:
         if self._head and not self._head.truncate(slot, position):
             self._head.truncate(slot, 0)
         return self._context.truncate(slot, position)
+
+    def wipe(self) -> None:
+        for context in self._contexts:
+            context.wipe()
 
     def share(self, source: int, target: int) -> None:
         for context in self._contexts:

@@ -16,8 +16,9 @@ def test_it_finds_what_trying_every_entry_would(entries, wanted, rewinds):
 
     index = PrefixIndex(rewinds=rewinds)
     for number, (stored, checkpoints) in enumerate(entries):
-        index.add(number, pack_tokens(stored), [end for end in checkpoints if end <= len(stored)])
-    index.remove(0)
-    length, found = index.best(pack_tokens(wanted))
+        index.add(number, "ours", pack_tokens(stored), [end for end in checkpoints if end <= len(stored)])
+    index.add(-1, "theirs", pack_tokens(wanted), [])
+    index.remove({0})
+    length, found = index.best("ours", pack_tokens(wanted))
     assert length == max(map(reusable, range(1, len(entries))), default=0)
     assert not length or reusable(found) == length

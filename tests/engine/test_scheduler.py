@@ -6,13 +6,18 @@ import random
 import pytest
 
 from strata_cli.engine.kv import index
-from strata_cli.engine.kv.disk import DiskTier
 from strata_cli.engine.kv.prefix import common_prefix
 from strata_cli.engine.types.events import PrefixSource, Reuse
 from strata_cli.engine.types.request import Landmark
-from tests.support.simulation import Simulation
+from tests.support.simulation import Simulation, disk_tier
 
-KINDS = {"dense": {}, "hybrid": {"rewinds": False}, "unshared": {"rewinds": False, "shares_cells": False}}
+KINDS = {
+    "dense": {},
+    "hybrid": {"rewinds": False},
+    "unshared": {"rewinds": False, "shares_cells": False},
+    "narrow window": {"rewinds": False, "window": 128},
+    "wide window": {"rewinds": False, "window": 280},
+}
 both_kinds = pytest.mark.parametrize("rewinds", [True, False])
 
 
@@ -32,7 +37,7 @@ def a_prompt(rng, earlier, capacity):
 def test_no_cell_is_leaked_or_counted_twice_and_every_request_ends(kind, seed, tmp_path):
     """Each step checks that the store's count is the cache's, and that a sequence sees exactly its own tokens."""
     rng, rewinds = random.Random(seed), KINDS[kind].get("rewinds", True)
-    capacity, disk = rng.choice([300, 700]), DiskTier(tmp_path, "key", 40_000, rewinds=rewinds) if seed % 2 else None
+    capacity, disk = rng.choice([300, 700]), disk_tier(tmp_path, 40_000, rewinds=rewinds) if seed % 2 else None
     sizes = {"slots": rng.choice([1, 2, 4]), "prefill": rng.choice([7, 64, 200]), "ram": rng.choice([0, 5000, 10**6])}
     simulation, sequences, cancelled = Simulation(capacity=capacity, disk=disk, **sizes, **KINDS[kind]), [], set()
     for _ in range(250):
@@ -94,6 +99,17 @@ def test_requests_that_arrive_together_read_their_shared_prefix_once_and_hold_it
     while not all(sequence.finished for sequence in sequences):
         together = max(together, len(simulation.step()))
     assert together == 4 and [each.cached for each in sequences] == [0, 1200, 1200, 1200]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_each_branch_of_a_shared_prefix_takes_a_window_of_its_own(together):
+    simulation, chats = Simulation(capacity=1000, rewinds=False, window=400), []
+    for seed in range(1, 7):
+        chats.append(simulation.add(text(0, 500) + text(seed, 60), 30, [Landmark(500, 4), Landmark(559, 8)]))
+        if not together:
+            simulation.finish()
+    simulation.finish()
+    assert [chat.cached for chat in chats] == [0] + [500] * 5 and simulation.computed == 500 + 6 * 89
 
 
 @both_kinds

@@ -13,6 +13,7 @@ from tests.support.tiny import THINKING_CHATML
 class Rig:
     def __init__(self, path, **options):
         spec = spec_of(path, **{"spec_min_p": 0, **options})
+        self.spec = spec
         self.model = Model(spec, lambda _: None)
         self.batcher = Batcher(self.model, spec)
         self.scheduler, self.store = self.batcher.scheduler, self.batcher.store
@@ -29,9 +30,9 @@ class Rig:
         self.model.tiers.close()
 
     def add(self, request):
-        self.batcher.submit(len(self.replies), request)
+        self.batcher.submit([(len(self.replies), request)])
         self.replies.append(reply := CollectedReply())
-        reply.sequence = self.scheduler.waiting[-1].sequence
+        reply.sequence = self.scheduler.waiting[-1].sequence if self.scheduler.waiting else None
         return reply
 
     def ask(self, prompt, **options):
@@ -40,7 +41,7 @@ class Rig:
         )
 
     def step(self):
-        self.scheduler.admit()
+        self.batcher.admit()
         if self.scheduler.running:
             self.batcher.step()
         for number, events in self.batcher.take_events():
@@ -50,6 +51,7 @@ class Rig:
         self.store.make_room(10**9)
 
     def finish(self, reply=None):
+        self.step()
         while self.scheduler.running or self.scheduler.waiting:
             self.step()
         return reply

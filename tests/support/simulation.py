@@ -6,11 +6,19 @@ import zlib
 
 import numpy as np
 
+from strata_cli.engine.kv.disk import DiskTier
+from strata_cli.engine.kv.folder import pack_tag
 from strata_cli.engine.kv.store import PrefixStore
 from strata_cli.engine.scheduler import Limits, Scheduler
-from strata_cli.engine.types.request import Request
+from strata_cli.engine.types.request import CacheScope, Request
+from strata_cli.llama.context import SlidingWindow
 
 MOST_DRAFTS = 3
+KEY = "a" * 32
+
+
+def disk_tier(folder, budget, *, rewinds, key=KEY, may_save=lambda _: True):
+    return DiskTier(folder, key, pack_tag("pack"), budget, rewinds=rewinds, may_save=may_save)
 
 
 def next_token(tokens):
@@ -19,9 +27,13 @@ def next_token(tokens):
 
 
 class FakeMemory:
-    """A cell is a number with a token in it. A hybrid's recurrent state is the tokens that it has taken in."""
+    """A cell is a number with a token in it. A hybrid's recurrent state is the tokens that it has taken in.
 
-    def __init__(self, capacity, *, rewinds, shares_cells=True):
+    With a `window`, each slot also holds its last tokens in a second cache, which is no larger than the first.
+    """
+
+    def __init__(self, capacity, *, rewinds, shares_cells=True, window=0):
+        self.window = SlidingWindow(window, capacity) if window else None
         self.capacity, self.rewinds, self.shares_cells = capacity, rewinds, shares_cells
         self.cells, self.recurrent, self.undoable, self.sharing = {}, {}, {}, set()
         self._numbers = itertools.count()
@@ -29,6 +41,19 @@ class FakeMemory:
     @property
     def used(self):
         return len({number for cells in self.cells.values() for number, _ in cells})
+
+    @property
+    def window_used(self):
+        """A slot that has just been shared has none of its own, until a state is put into it."""
+        lengths = (len(tokens) for slot, tokens in self.recurrent.items() if slot not in self.sharing)
+        return sum(min(length, self.window.tokens) for length in lengths) if self.window else 0
+
+    def check_room(self, tokens):
+        """For a whole batch: the cells that it pushes out of a window are free only afterwards."""
+        assert self.used + tokens <= self.capacity and self.window_used + tokens <= self.capacity
+
+    def wipe(self):
+        assert not any(self.cells.values())
 
     def tokens(self, slot):
         return [token for _, token in self.cells.get(slot, [])]
@@ -69,15 +94,18 @@ class FakeMemory:
         self.undoable[slot] = 0
         if not partial:
             self.cells[slot] = [(next(self._numbers), token) for token in tokens]
-            assert self.used <= self.capacity
+        self.check_room(0)
         return True
 
 
 class FakeSequence:
-    def __init__(self, prompt, length, landmarks):
-        self.request = Request(prompt=prompt, landmarks=landmarks)
+    def __init__(self, prompt, length, landmarks, scope):
+        self.request = Request(prompt=prompt, landmarks=landmarks, cache_scope=CacheScope(**scope))
         self.tokens, self.scored, self.tokens_left = list(prompt), len(prompt), length
         self.finished, self.cached, self.reuse = False, None, None
+
+    def prepare(self):
+        return True
 
     def start(self, cached):
         self.cached = cached if self.cached is None else self.cached
@@ -89,25 +117,29 @@ class FakeSequence:
 
 
 class Simulation:
-    def __init__(self, *, capacity=4096, slots=4, prefill=128, ram=10**8, disk=None, rewinds=True, shares_cells=True):
-        self.memory = FakeMemory(capacity, rewinds=rewinds, shares_cells=shares_cells)
+    def __init__(self, *, capacity=4096, slots=4, prefill=128, ram=10**8, disk=None, rewinds=True, **memory):
+        self.memory = FakeMemory(capacity, rewinds=rewinds, **memory)
         self.store = PrefixStore(self.memory, slots, capacity, ram, disk)
         self.limits = Limits(slots, prefill, 64)
         self.scheduler = Scheduler(self.store, self.limits)
         self.computed = 0
 
-    def add(self, prompt, length=1, landmarks=()):
-        self.scheduler.add(sequence := FakeSequence(prompt, length, landmarks))
+    def add(self, prompt, length=1, landmarks=(), **scope):
+        self.scheduler.add(sequence := FakeSequence(prompt, length, landmarks, scope))
         return sequence
 
-    def ask(self, prompt, length=1, landmarks=()):
-        sequence = self.add(prompt, length, landmarks)
+    def ask(self, prompt, length=1, landmarks=(), **scope):
+        sequence = self.add(prompt, length, landmarks, **scope)
         self.finish()
         return sequence
 
     def finish(self):
         while self.scheduler.running or self.scheduler.waiting:
             self.step()
+
+    def save(self, thorough=True):
+        for _ in self.store.offloader.save_to_disk(thorough=thorough):
+            assert self.store.offloader.disk.wait(60)
 
     def step(self, wrong_drafts=0):
         self._retire()
@@ -117,7 +149,9 @@ class Simulation:
         assert works or not self.scheduler.running
         assert sum(len(work.tokens) for work in works) <= max(self.limits.prefill, self.limits.outputs)
         drafts = [0] * min(wrong_drafts, self.scheduler.room_for_drafts(works) if works else 0)
-        assert self.store.make_room(sum(len(work.tokens) + len(drafts) for work in works))
+        batch = sum(len(work.tokens) + len(drafts) for work in works)
+        assert not drafts or self.store.make_room(batch)
+        self.memory.check_room(batch)
         for work in works:
             self.memory.decode(work.task.prefix.slot, work.task.prefix.position, work.tokens + drafts)
         for work in works:

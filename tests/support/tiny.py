@@ -30,7 +30,8 @@ def byte_tokens():
 
 
 class Builder:
-    def __init__(self, architecture, chain, expert_type):
+    def __init__(self, architecture, chain, expert_type, window=16):
+        self.window = window
         self.architecture, self.chain, self.expert_type = architecture, chain, expert_type
         self.rng = np.random.default_rng(1)
         self.tensors = {}
@@ -162,7 +163,7 @@ class Builder:
             "attention.key_length": HEAD, "attention.value_length": HEAD, "rope.dimension_count": HEAD,
         }  # fmt: skip
         if self.architecture == "gpt-oss":
-            return numbers | {"attention.sliding_window": 16}
+            return numbers | {"attention.sliding_window": self.window}
         numbers |= {
             "ssm.conv_kernel": 4, "ssm.inner_size": STATE * STATE_HEADS, "ssm.state_size": STATE,
             "ssm.time_step_rank": STATE_HEADS, "ssm.group_count": 2, "full_attention_interval": 2,
@@ -217,10 +218,10 @@ class Builder:
         return writer.format_shard_names(path)[0]
 
 
-def write_tiny(folder, architecture, *, chain=False, trusts="hidden", template=CHATML):
+def write_tiny(folder, architecture, *, chain=False, trusts="hidden", template=CHATML, window=16):
     """Returns the model's file, and its MTP head's if that is separate. Each is laid out as its publisher does it."""
     kinds = gguf.GGMLQuantizationType
-    builder = Builder(architecture, chain, kinds.MXFP4 if architecture == "gpt-oss" else kinds.Q8_0)
+    builder = Builder(architecture, chain, kinds.MXFP4 if architecture == "gpt-oss" else kinds.Q8_0, window)
     builder.embeddings()
     shared = dict(builder.tensors)
     builder.trunk()

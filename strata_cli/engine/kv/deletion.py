@@ -12,6 +12,7 @@ from strata_cli.engine.kv.folder import (
     CacheFile,
     cache_folder,
     delete_stale_files,
+    describe_file,
     list_files,
     pack_tag,
     tag_of,
@@ -26,7 +27,8 @@ _WINDOWS_FILE_IN_USE = 32
 
 def forget_chat(chat_id: str) -> None:
     """Deletes what was cached for requests with this `CacheScope.chat`, and all files of version 1."""
-    _forget(new_tombstone("chat", tag_of(chat_id)))
+    if chat_id:  # the empty id is that of every request which belongs to no chat
+        _forget(new_tombstone("chat", tag_of(chat_id)))
 
 
 def forget_pack(pack: "Pack | str") -> None:
@@ -72,8 +74,8 @@ def _delete(file: CacheFile) -> int:
     """Returns the bytes freed."""
     try:
         file.path.unlink(missing_ok=True)
-        if file.is_unfinished:  # it may have been finished since it was listed
-            file.path.with_suffix(FINISHED).unlink(missing_ok=True)
+        if file.is_unfinished and (finished := describe_file(file.path.with_suffix(FINISHED))):
+            finished.path.unlink(missing_ok=True)  # it was finished after it was listed
     except PermissionError as error:
         if getattr(error, "winerror", None) != _WINDOWS_FILE_IN_USE:
             raise

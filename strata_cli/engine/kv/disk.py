@@ -3,35 +3,25 @@
 import logging
 import math
 import os
-import secrets
-import shutil
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from strata_cli.base.folders import data_folder
 from strata_cli.base.text import format_size
 from strata_cli.engine.kv import file_format
+from strata_cli.engine.kv.budget import DiskBudget
+from strata_cli.engine.kv.checkpoints import thin
 from strata_cli.engine.kv.file_format import DamagedFileError, SavedFile
+from strata_cli.engine.kv.folder import UNFINISHED, describe_file, list_files, new_file_name
 from strata_cli.engine.kv.index import PrefixIndex
+from strata_cli.engine.kv.memory import size_of
+from strata_cli.engine.kv.owner import Owner
 from strata_cli.engine.kv.prefix import Prefix, Tokens
 from strata_cli.engine.kv.ram import Snapshot
 
 log = logging.getLogger("strata")
-
-_GIB = 2**30
-_DEFAULT_SHARE, _LARGEST_DEFAULT = 0.1, 20 * _GIB  # of the disk that is free or already the cache's
-_LEFT_FREE = _GIB
-_MOST_FILES = 256
-_HALF_LIFE = 6 * 3600  # seconds, after which a conversation is taken to be half as likely to come back
-_ABANDONED_AFTER = 3600  # seconds without a write to an unfinished file
-
-
-def cache_folder() -> Path:
-    return data_folder() / "prefix-cache"
 
 
 @dataclass(eq=False)
@@ -41,98 +31,110 @@ class Saved:
     unwritten: Snapshot | None = None  # serves it until the file is whole
     lost: bool = False
 
-
-@dataclass(frozen=True, order=True)
-class _File:
-    """Any model's. Its name is KEY-RANDOM-TOKENS.kv, where TOKENS would be read again without it."""
-
-    worth: float
-    size: int
-    path: Path
-
-
-def _list_files(folder: Path) -> Iterator[_File]:
-    for path in folder.glob("*.kv"):
-        with suppress(FileNotFoundError):  # another server shares the folder
-            status, tokens = path.stat(), path.stem.rpartition("-")[2]
-            cost = math.log2(1 + int(tokens)) if tokens.isdecimal() else 0
-            yield _File(cost + status.st_mtime / _HALF_LIFE, status.st_size, path)
+    def exists(self) -> bool:
+        """Another server may have evicted the file, or the user may have cleaned up."""
+        return not self.lost and (self.unwritten is not None or os.path.exists(self.path))
 
 
 class DiskTier:
     """Files are written on a thread of its own. Nothing that goes wrong here fails a request."""
 
-    def __init__(self, folder: Path, key: str, budget: int | None, *, rewinds: bool) -> None:
-        """`key` stands for the model and the settings that the states depend on."""
-        self._folder, self._key, self._budget = folder, key, budget
+    def __init__(
+        self, folder: Path, key: str, pack: str, budget: int | None, *, rewinds: bool, may_save: Callable[[Owner], bool]
+    ) -> None:
+        """`key` stands for the model and the settings that the states depend on, and `pack` is the pack's tag.
+
+        `may_save` is asked before a save, and again on the writing thread, since the answer can change meanwhile.
+        """
+        self._folder, self._key, self._pack, self._may_save = folder, key, pack, may_save
+        self._budget = DiskBudget(folder, budget)
         self._index = PrefixIndex[Saved](rewinds=rewinds)
-        self._entries: dict[Path, Saved] = {}
+        self._entries: list[Saved] = []
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[None]] = []
         self._has_warned = False
-        self.size = 0  # of every model's files
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._evict(0)
+            self._budget.enforce()
             self._scan()
         except OSError as error:
             log.warning("Can't use %s for saved conversations: %s", folder, error.strerror)
 
+    @property
+    def size(self) -> int:
+        """Of every model's files."""
+        return self._budget.used
+
     def _scan(self) -> None:
-        for path in self._folder.glob("*.partial"):
-            with suppress(FileNotFoundError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
-                    path.unlink()
-        for path in self._folder.glob(f"{self._key}-*.kv"):
-            with self._dropping_if_unreadable(path):
-                file = SavedFile(path, self._key)
-                self._add(Saved(path, file.prefix), file.checkpoints)
+        for found in list_files(self._folder):
+            if found.key == self._key and not found.is_unfinished:
+                saved = Saved(found.path, Prefix())
+                with self._dropping_if_unreadable(saved):
+                    file = SavedFile(found.path, self._key)
+                    saved.prefix = file.prefix
+                    self._add(saved, file.checkpoints)
 
     def _add(self, saved: Saved, checkpoints: list[int]) -> None:
-        self._entries[saved.path] = saved
-        self._index.add(saved, saved.prefix.tokens, checkpoints)
+        self._entries.append(saved)
+        self._index.add(saved, saved.prefix.owner.namespace, saved.prefix.tokens, checkpoints)
 
-    def _delete(self, path: Path) -> None:
-        if saved := self._entries.get(path):
-            saved.lost = True
-        with suppress(OSError):
-            path.unlink()
-
-    def drop(self, path: Path, reason: object) -> None:
-        log.warning("Dropped the saved conversation %s: %s", path, reason)
-        self._delete(path)
+    def drop(self, saved: Saved, reason: object) -> None:
+        log.warning("Dropped the saved conversation %s: %s", saved.path, reason)
+        _delete(saved)
 
     @contextmanager
-    def _dropping_if_unreadable(self, path: Path) -> Iterator[None]:
+    def _dropping_if_unreadable(self, saved: Saved) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:  # another server has evicted it, or the user has cleaned up
-            self._delete(path)
+        except FileNotFoundError:
+            saved.lost = True
         except (OSError, DamagedFileError) as error:
-            self.drop(path, error)
+            self.drop(saved, error)
 
-    def _forget(self, saved: Saved) -> None:
-        self._index.remove(saved)
-        del self._entries[saved.path]
+    def delete(self, is_deleted: Callable[[Owner], bool]) -> None:
+        """Also stops any write of those conversations that is waiting or under way."""
+        for saved in self._entries:
+            if is_deleted(saved.prefix.owner):
+                _delete(saved)
+        self.forget_missing()
+        self._writes.append(self._writer.submit(self._recount))
 
-    def best(self, tokens: Tokens) -> tuple[int, Saved | None]:
-        length, saved = self._index.best(tokens)
-        while saved and saved.lost:
-            self._forget(saved)
-            length, saved = self._index.best(tokens)
+    def _recount(self) -> None:
+        with suppress(OSError):
+            self._budget.enforce()
+
+    def forget_missing(self) -> None:
+        """Lets go of the tokens of conversations whose files have gone."""
+        missing = {saved for saved in self._entries if not saved.exists()}
+        if missing:
+            self._entries = [saved for saved in self._entries if saved not in missing]
+            self._index.remove(missing)
+
+    def best(self, namespace: str, tokens: Tokens) -> tuple[int, Saved | None]:
+        length, saved = self._index.best(namespace, tokens)
+        while saved and not saved.exists():
+            self.forget_missing()
+            length, saved = self._index.best(namespace, tokens)
         return length, saved
 
-    def nearest(self, tokens: Tokens) -> tuple[int, Saved | None]:
-        return self._index.nearest(tokens)
+    def nearest(self, namespace: str, tokens: Tokens) -> tuple[int, Saved | None]:
+        return self._index.nearest(namespace, tokens)
 
     def load(self, saved: Saved, length: int, spare_bytes: int) -> Snapshot | None:
         if snapshot := saved.unwritten:
             return snapshot
-        with self._dropping_if_unreadable(saved.path):
+        with self._dropping_if_unreadable(saved):
             snapshot = SavedFile(saved.path, self._key).snapshot(length, spare_bytes)
-            with suppress(OSError):
-                os.utime(saved.path)
         return snapshot
+
+    def note_use(self, prefix: Prefix) -> None:
+        """Starts the week again for the file of this conversation. One that only shares its start isn't renewed."""
+        saved = self.nearest(prefix.owner.namespace, prefix.tokens)[1]
+        if saved and prefix.owner.on_disk and _continues(prefix, saved.prefix):
+            saved.prefix.used_at = prefix.used_at
+            with suppress(OSError):
+                if describe_file(saved.path):
+                    os.utime(saved.path, (prefix.used_at, prefix.used_at))
 
     @property
     def backlog(self) -> int:
@@ -143,68 +145,93 @@ class DiskTier:
         """Whether all writes have ended."""
         return not wait(self._writes, seconds).not_done
 
-    def could_hold(self, size: int) -> bool:
+    def _room_for_states(self, prefix: Prefix) -> float:
+        """The most bytes that this conversation's state and checkpoints could take, if it had the whole budget."""
         try:
-            limit = self._limit(self.size)
+            return self._budget.limit() - file_format.most_overhead(prefix)
         except OSError:
-            return True  # the write makes the folder again, or says why it can't
-        if size > limit and not self._has_warned:
+            return math.inf  # the write makes the folder again, or says why it can't
+
+    def accepts(self, prefix: Prefix, state_size: int) -> bool:
+        if not (prefix.owner.on_disk and self._may_save(prefix.owner)):
+            return False
+        room = self._room_for_states(prefix)
+        if state_size > room and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "A conversation of %s is not saved: the disk cache has %s. Free some disk, or raise --disk-cache-gib.",
-                format_size(size),
-                format_size(max(0, int(limit))),
+                format_size(state_size),
+                format_size(max(0, int(room))),
             )
-        return size <= limit
+        return state_size <= room
 
     def save(self, snapshot: Snapshot) -> None:
-        prefix = snapshot.prefix.copy()
-        prefix.checkpoints = {}
-        for saved in [saved for saved in self._entries.values() if saved.lost]:
-            self._forget(saved)
-        superseded = [saved for saved in self._entries.values() if _continues(prefix, saved.prefix)]
-        shared, source = self.best(prefix.tokens)
+        """For one that it accepts. The checkpoints that don't fit the budget are left out."""
+        fitting = snapshot.prefix.copy()
+        thin(fitting, len(fitting.checkpoints), self._room_for_states(fitting) - size_of(snapshot.state))
+        prefix = replace(fitting, checkpoints={})
+        shared, source = self.best(prefix.owner.namespace, prefix.tokens)
+        superseded = [saved for saved in self._entries if _continues(prefix, saved.prefix)]
         own = len(prefix.tokens) - (0 if source in superseded else shared)
-        saved = Saved(self._folder / f"{self._key}-{secrets.token_hex(6)}-{own}.kv", prefix, snapshot)
-        self._add(saved, list(snapshot.prefix.checkpoints))
-        self._writes.append(self._writer.submit(self._write, saved, snapshot, [old.path for old in superseded]))
+        name = new_file_name(self._key, self._pack, prefix.owner.chat, own)
+        saved = Saved(self._folder / name, prefix, Snapshot(fitting, snapshot.state))
+        self._add(saved, list(fitting.checkpoints))
+        self._writes.append(self._writer.submit(self._write, saved, own, superseded))
 
-    def _write(self, saved: Saved, snapshot: Snapshot, superseded: list[Path]) -> None:
-        partial = saved.path.with_suffix(".partial")
+    def _is_wanted(self, saved: Saved) -> bool:
+        # In this order: by the time that a deletion is no longer pending, it has marked what it covers as lost.
+        return self._may_save(saved.prefix.owner) and not saved.lost
+
+    def _write(self, saved: Saved, own_tokens: int, superseded: list[Saved]) -> None:
+        snapshot = saved.unwritten
+        assert snapshot
+        size = snapshot.size + file_format.most_overhead(snapshot.prefix)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._evict(snapshot.size, superseded)
-            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file_format.write(file, self._key, snapshot)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(saved.path)
-            for path in superseded:
-                self._delete(path)
-            self._evict(0)
+            replaced = {old.path for old in superseded}
+            has_room = self._is_wanted(saved) and self._budget.make_room(
+                size, own_tokens, saved.prefix.used_at, replaced
+            )
+            if has_room and self._write_file(saved, snapshot):
+                for old in superseded:
+                    _delete(old)
+                self._budget.enforce(keeping=saved.path)
+            else:
+                _delete(saved)
         except OSError as error:
-            saved.lost = True
-            self._delete(partial)
-            log.warning("Could not save a conversation of %s: %s", format_size(snapshot.size), error.strerror)
+            if self._is_wanted(saved):  # or else a deletion has taken the file away
+                log.warning("Could not save a conversation of %s: %s", format_size(size), error.strerror)
+            _delete(saved)
         finally:
             saved.unwritten = None
 
-    def _limit(self, used: int) -> float:
-        room = used + shutil.disk_usage(self._folder).free
-        budget = min(room * _DEFAULT_SHARE, _LARGEST_DEFAULT) if self._budget is None else self._budget
-        return min(budget, room - _LEFT_FREE)
+    def _write_file(self, saved: Saved, snapshot: Snapshot) -> bool:
+        """False if it is no longer wanted. A deletion that comes after either check finds the file in the folder."""
+        unfinished = saved.path.with_suffix(UNFINISHED)
+        try:
+            with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                if not self._is_wanted(saved):
+                    return False
+                file_format.write(file, self._key, snapshot)
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(saved.path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        os.utime(saved.path, (saved.prefix.used_at, saved.prefix.used_at))
+        return self._is_wanted(saved)
 
-    def _evict(self, needed: int, first: list[Path] | None = None) -> None:
-        files = sorted(_list_files(self._folder), key=lambda file: (file.path not in (first or ()), file))
-        self.size = sum(file.size for file in files)
-        limit = self._limit(self.size)
-        while files and (self.size + needed > limit or len(files) > _MOST_FILES):
-            file = files.pop(0)
-            self._delete(file.path)
-            self.size -= file.size
+
+def _delete(saved: Saved) -> None:
+    saved.lost = True
+    with suppress(OSError):
+        if describe_file(saved.path):
+            saved.path.unlink()
 
 
 def _continues(new: Prefix, old: Prefix) -> bool:
+    if new.owner.namespace != old.owner.namespace:
+        return False
     length = min(old.settled, len(old.tokens))
     end = slice(max(0, length - 8), length)  # tells most apart without a copy of the whole
     return new.tokens[end] == old.tokens[end] and new.tokens[:length] == old.tokens[:length]

@@ -2,6 +2,8 @@
 
 It holds a preamble, a JSON header, the tokens as 64-bit integers, and then llama.cpp's states: the whole one, and each
 checkpoint. The preamble has the header's checksum, and the header has the size and checksum of all that follows.
+
+Version 2 adds the owner to the header. A file of version 1 belongs to requests that give no scope.
 """
 
 import json
@@ -14,12 +16,14 @@ from typing import IO, Any
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
+from strata_cli.engine.kv.folder import MAGIC
 from strata_cli.engine.kv.memory import State
+from strata_cli.engine.kv.owner import Owner
 from strata_cli.engine.kv.prefix import Prefix, pack_tokens
 from strata_cli.engine.kv.ram import Snapshot
 
-FORMAT = 1
-_MAGIC = b"STRATAKV"
+FORMAT = 2
+_FIXED_BYTES, _BYTES_PER_ENTRY = 512, 96  # at most, of the preamble and the header
 _PREAMBLE = struct.Struct("<8sIIQ")  # the magic, the format, and the header's size and checksum
 
 
@@ -27,11 +31,19 @@ class DamagedFileError(Exception):
     """What is wrong with it."""
 
 
+def most_overhead(prefix: Prefix) -> int:
+    """An upper bound on what a file takes besides its states, in bytes."""
+    entries = len(prefix.gaps) + len(prefix.branches) + len(prefix.checkpoints)
+    return _FIXED_BYTES + _BYTES_PER_ENTRY * entries + len(prefix.tokens) * prefix.tokens.itemsize
+
+
 def write(file: IO[bytes], key: str, snapshot: Snapshot) -> None:
     prefix = snapshot.prefix
     sections = [(np.frombuffer(prefix.tokens, np.uint8),), snapshot.state, *prefix.checkpoints.values()]
     header = {
         "key": key,
+        "namespace": prefix.owner.namespace,
+        "chat": prefix.owner.chat,
         "gaps": list(prefix.gaps.items()),
         "checkpoints": list(prefix.checkpoints),
         "branches": list(prefix.branches.items()),
@@ -40,7 +52,7 @@ def write(file: IO[bytes], key: str, snapshot: Snapshot) -> None:
         "sections": [[(part.size, checksum(part.data)) for part in section] for section in sections],
     }
     text = json.dumps(header).encode()
-    file.write(_PREAMBLE.pack(_MAGIC, FORMAT, len(text), checksum(text)) + text)
+    file.write(_PREAMBLE.pack(MAGIC, FORMAT, len(text), checksum(text)) + text)
     file.writelines(part.data for section in sections for part in section)
 
 
@@ -59,7 +71,7 @@ class SavedFile:
             if len(file.read(_PREAMBLE.size)) < _PREAMBLE.size:
                 raise DamagedFileError("it is cut short")
             self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        header, offset = self._read_header()
+        version, header, offset = self._read_header()
         if header["key"] != key:
             raise DamagedFileError("it is from another model, or other settings")
         self._sections: list[list[_Part]] = []
@@ -74,15 +86,21 @@ class SavedFile:
         tokens = pack_tokens()
         tokens.frombytes(self._section(0)[0].data)
         self.prefix = Prefix(
-            tokens, dict(header["gaps"]), {}, dict(header["branches"]), header["settled"], header["turns"]
+            tokens,
+            gaps=dict(header["gaps"]),
+            branches=dict(header["branches"]),
+            settled=header["settled"],
+            turns=header["turns"],
+            owner=Owner() if version == 1 else Owner(header["namespace"], header["chat"]),
         )
 
-    def _read_header(self) -> tuple[Any, int]:
+    def _read_header(self) -> tuple[int, Any, int]:
+        """The version, the header, and where what follows it starts."""
         magic, version, size, digest = _PREAMBLE.unpack_from(self._data.data)
-        if (magic, version) != (_MAGIC, FORMAT):
-            raise DamagedFileError(f"it is not a saved conversation of format {FORMAT}")
+        if magic != MAGIC or not 1 <= version <= FORMAT:
+            raise DamagedFileError(f"it is not a saved conversation of format 1 to {FORMAT}")
         (text,) = self._checked([_Part(_PREAMBLE.size, size, digest)])
-        return json.loads(text.tobytes()), _PREAMBLE.size + size
+        return version, json.loads(text.tobytes()), _PREAMBLE.size + size
 
     def _checked(self, parts: list[_Part]) -> State:
         state = tuple(self._data[part.offset : part.offset + part.size] for part in parts)

@@ -76,7 +76,8 @@ class CacheFile:
 def _starts_as_ours(path: Path) -> bool:
     with path.open("rb", buffering=0) as file:
         start = file.read(len(MAGIC))
-    return start == MAGIC or (not start and path.suffix == UNFINISHED)
+    is_just_begun = not start and path.suffix == UNFINISHED
+    return start == MAGIC or is_just_begun
 
 
 def list_names(folder: Path) -> list[str]:
@@ -86,15 +87,24 @@ def list_names(folder: Path) -> list[str]:
         return []
 
 
+def describe_file(path: Path) -> CacheFile | None:
+    """None unless it is one of Strata's."""
+    name = _NAME.fullmatch(path.name)
+    if not name:
+        return None
+    try:
+        status = path.lstat()
+        if not (stat.S_ISREG(status.st_mode) and _starts_as_ours(path)):
+            return None
+    except (FileNotFoundError, PermissionError):  # another server has just evicted it, or it is another user's
+        return None
+    writer = int(name["writer"]) if name["writer"] else None
+    tokens = int(name["tokens"])
+    return CacheFile(path, name["key"], name["pack"], name["chat"], writer, tokens, status.st_size, status.st_mtime)
+
+
 def list_files(folder: Path) -> Iterator[CacheFile]:
-    for name in filter(None, map(_NAME.fullmatch, list_names(folder))):
-        path = folder / name.string
-        with suppress(FileNotFoundError, PermissionError):  # another server has just evicted it, or it isn't ours
-            status = path.lstat()
-            if stat.S_ISREG(status.st_mode) and _starts_as_ours(path):
-                writer = int(name["writer"]) if name["writer"] else None
-                tokens, size = int(name["tokens"]), status.st_size
-                yield CacheFile(path, name["key"], name["pack"], name["chat"], writer, tokens, size, status.st_mtime)
+    return filter(None, (describe_file(folder / name) for name in list_names(folder)))
 
 
 def delete_stale_files(folder: Path) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from strata_cli.engine.kv.file_format import FORMAT
 from strata_cli.planning.spec import ModelSpec
 
+_KEY_VERSION = 1  # raising it leaves every saved conversation unused
 _HASHED_WHOLE = 2**28  # bytes
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
@@ -29,7 +29,7 @@ def state_key(spec: ModelSpec, context: int, *, with_head: bool) -> str:
     files = [*spec.shards.paths, spec.projector, spec.draft if with_head else None]
     has_long_rope = any("rope_factors_long" in tensor.name for tensor in spec.shards.tensors)
     facts = (
-        FORMAT,
+        _KEY_VERSION,
         metadata.version("llama-cpp-python"),
         [path and _content(path) for path in files],
         (options.kv, options.rope_scale or 1, options.backend, with_head),

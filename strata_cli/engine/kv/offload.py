@@ -89,8 +89,8 @@ def _can_copy(size: int) -> bool:
 def _is_unsaved(disk: DiskTier, prefix: Prefix, least_gain: float, state_size: int) -> bool:
     if len(prefix.tokens) < _SHORTEST_ON_DISK:
         return False
-    gain = len(prefix.tokens) - disk.best(prefix.tokens)[0]
-    return gain >= max(least_gain, _LEAST_GAIN_ON_DISK) and disk.could_hold(state_size)
+    gain = len(prefix.tokens) - disk.best(prefix.owner.namespace, prefix.tokens)[0]
+    return gain >= max(least_gain, _LEAST_GAIN_ON_DISK) and disk.accepts(prefix, state_size)
 
 
 def _is_worth_spilling(disk: DiskTier, prefix: Prefix, state_size: int) -> bool:

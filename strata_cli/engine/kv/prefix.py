@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
 from strata_cli.engine.kv.memory import State, size_of
+from strata_cli.engine.kv.owner import Owner
 
 Tokens: TypeAlias = "array[int]"
 _Run = TypeVar("_Run", Tokens, str)
@@ -21,7 +22,7 @@ def pack_tokens(tokens: Iterable[int] = ()) -> Tokens:
 
 
 def common_prefix(left: _Run, right: _Run) -> int:
-    """Halving keeps the comparisons in C."""
+    """The length of the start that they share. A binary search over slices keeps the comparisons in C."""
     low, high = 0, min(len(left), len(right))
     while low < high:
         middle = (low + high + 1) // 2
@@ -37,7 +38,9 @@ class Prefix:
     branches: dict[int, float] = field(default_factory=dict)  # by length: how likely a prompt is to leave there
     settled: int = 0  # the tokens that its conversation's next turn will repeat
     turns: int = 0  # times that its conversation has come back
-    used_at: int = 0  # by the store's count of requests
+    last_request: int = 0  # when it was last used, by the store's count of requests
+    used_at: float = 0  # and by the clock
+    owner: Owner = field(default_factory=Owner)
     slot: int = -1
 
     @property
@@ -70,5 +73,6 @@ class Prefix:
         return shared > 0 and shared >= min(self.settled, len(self.tokens) - NOT_WORTH_KEEPING)
 
     def worth(self, tokens: float) -> float:
-        """Of something that saves it reading `tokens` again: the log of that, times the chance that it comes back."""
-        return math.log2(max(tokens, 1) * (1 + min(self.turns, _MOST_COUNTED_TURNS))) + self.used_at / _HALF_LIFE
+        """For eviction: the log of `tokens`, which would be read again, times the chance that it comes back."""
+        returns = 1 + min(self.turns, _MOST_COUNTED_TURNS)
+        return math.log2(max(tokens, 1) * returns) + self.last_request / _HALF_LIFE

@@ -30,11 +30,12 @@ class RamTier:
 
     def add(self, snapshot: Snapshot) -> None:
         insort(self.snapshots, snapshot, key=attrgetter("worth"))
-        self.index.add(snapshot, snapshot.prefix.tokens, snapshot.prefix.checkpoints)
+        prefix = snapshot.prefix
+        self.index.add(snapshot, prefix.owner.namespace, prefix.tokens, prefix.checkpoints)
         self.size += snapshot.size
 
     def remove(self, snapshot: Snapshot) -> None:
         if snapshot in self.snapshots:
             self.snapshots.remove(snapshot)
-            self.index.remove(snapshot)
+            self.index.remove({snapshot})
             self.size -= snapshot.size

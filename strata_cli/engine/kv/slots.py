@@ -1,5 +1,8 @@
 """The KV cache's slots. Every change to one goes to the model's memory and to the count of cells together."""
 
+import sys
+from collections.abc import Iterable
+
 from strata_cli.engine.kv.cells import Cells
 from strata_cli.engine.kv.memory import Memory
 from strata_cli.engine.kv.prefix import Prefix, Tokens, common_prefix
@@ -17,9 +20,20 @@ class Slots:
         """The most of its first `length` tokens that it can go on from."""
         return length if self.memory.rewinds or length == len(prefix.tokens) else prefix.last_checkpoint(length)
 
-    def matches(self, tokens: Tokens) -> list[tuple[int, Prefix]]:
-        """How many tokens each slot shares with these."""
-        return [(common_prefix(prefix.tokens, tokens), prefix) for prefix in (*reversed(self.idle), *self.busy)]
+    def matches(self, namespace: str, tokens: Tokens) -> list[tuple[int, Prefix]]:
+        """How many tokens each slot of the namespace shares with these."""
+        prefixes = (prefix for prefix in (*reversed(self.idle), *self.busy) if prefix.owner.namespace == namespace)
+        return [(common_prefix(prefix.tokens, tokens), prefix) for prefix in prefixes]
+
+    def window_cells(self, length: int) -> int:
+        """What a slot of that length holds in the sliding window's cache."""
+        return min(length, self.memory.window.tokens) if self.memory.window else 0
+
+    def window_room(self, holders: Iterable[Prefix]) -> int:
+        """The cells that these leave free in the sliding window's cache."""
+        if not self.memory.window:
+            return sys.maxsize
+        return self.memory.window.capacity - sum(self.window_cells(len(prefix.tokens)) for prefix in holders)
 
     def own_cells(self, prefix: Prefix) -> int:
         others = (other.slot for other in (*self.busy, *self.idle) if other is not prefix)
@@ -44,13 +58,13 @@ class Slots:
             self.roll_back(prefix, 0)
 
     def rewind(self, prefix: Prefix, length: int) -> None:
-        """To a length that is resumable."""
+        """To a length that is resumable. It ends up empty if the model refuses the checkpoint."""
         checkpoint = prefix.checkpoints.get(length) if length < len(prefix.tokens) else None
         restored = checkpoint is None or self.memory.restore(prefix.slot, checkpoint, partial=True)
         self.roll_back(prefix, length if restored else 0)
 
     def fork(self, source: Prefix, length: int) -> Prefix:
-        """Into a free slot, which then shares the source's cells."""
+        """Into a free slot, which then shares the source's cells. There must be room for a window of its own."""
         prefix = source.copy()
         prefix.slot = self.free.pop()
         self.memory.share(source.slot, prefix.slot)
@@ -58,7 +72,8 @@ class Slots:
         if not self.memory.rewinds and length == len(prefix.tokens):
             # A recurrent state that is shared can't roll a draft back, and a shared window's cells are never reused.
             own = self.memory.save(source.slot, partial=True)
-            length *= self.memory.restore(prefix.slot, own, partial=True)
+            if not self.memory.restore(prefix.slot, own, partial=True):
+                length = 0
         self.rewind(prefix, length)
         return prefix
 

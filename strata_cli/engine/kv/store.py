@@ -4,13 +4,15 @@ A finished conversation stays in its slot until the slot or its cells are needed
 RAM, is what would cost least to read again, weighed by how likely it is to be wanted.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from strata_cli.engine.kv.checkpoints import MOST_CHECKPOINTS, SEEN_TO_DIVERGE, is_due, thin
 from strata_cli.engine.kv.disk import DiskTier, Saved
 from strata_cli.engine.kv.memory import Memory
 from strata_cli.engine.kv.offload import DISK_SPEEDUP, RAM_SPEEDUP, Offloader
+from strata_cli.engine.kv.owner import Owner
 from strata_cli.engine.kv.prefix import NOT_WORTH_KEEPING, Prefix, Tokens, common_prefix
 from strata_cli.engine.kv.ram import Snapshot
 from strata_cli.engine.kv.slots import Slots
@@ -35,7 +37,7 @@ class PrefixMatch:
 
     @property
     def gain(self) -> float:
-        """In tokens' time."""
+        """The time that it saves, in units of the time to compute a token."""
         return self.length - self.copied_cells / (DISK_SPEEDUP if self.source is PrefixSource.DISK else RAM_SPEEDUP)
 
 
@@ -56,40 +58,51 @@ class PrefixStore:
     def cells_busy(self) -> int:
         return self.slots.cells.count(prefix.slot for prefix in self.slots.busy)
 
-    def best_match(self, tokens: Tokens) -> PrefixMatch:
-        matches = [
-            PrefixMatch(),
-            *(self._match_in_slot(prefix, shared) for shared, prefix in self.slots.matches(tokens)),
-        ]
-        matches.append(_match_in_stored(tokens, PrefixSource.RAM, *self._ram.index.best(tokens)))
+    @property
+    def room_beside_busy(self) -> int:
+        """The tokens that a batch could have if every idle slot were evicted."""
+        return min(self.capacity - self.cells_busy, self.slots.window_room(self.slots.busy))
+
+    @property
+    def _free_window_cells(self) -> int:
+        return self.slots.window_room((*self.slots.busy, *self.slots.idle))
+
+    def best_match(self, owner: Owner, tokens: Tokens) -> PrefixMatch:
+        in_slots = self.slots.matches(owner.namespace, tokens)
+        matches = [PrefixMatch(), *(self._match_in_slot(owner, prefix, shared) for shared, prefix in in_slots)]
+        matches.append(_match_in_stored(owner, tokens, PrefixSource.RAM, self._ram.index.best(owner.namespace, tokens)))
         if self._disk:
-            matches.append(_match_in_stored(tokens, PrefixSource.DISK, *self._disk.best(tokens)))
+            matches.append(_match_in_stored(owner, tokens, PrefixSource.DISK, self._disk.best(owner.namespace, tokens)))
         fitting = (match for match in matches if match.copied_cells <= self.capacity)  # the context may have shrunk
         return max(fitting, key=lambda match: (match.gain, match.continues, match.shared_cells))
 
-    def _match_in_slot(self, prefix: Prefix, shared: int) -> PrefixMatch:
+    def _match_in_slot(self, owner: Owner, prefix: Prefix, shared: int) -> PrefixMatch:
         length = self.slots.resumable(prefix, shared)
         if not length:
             return PrefixMatch()
-        continues = prefix in self.slots.idle and prefix.is_continued_by(shared)
+        continues = prefix in self.slots.idle and _takes_over(owner, prefix, shared)
         if not (continues or self._memory.shares_cells):
             return PrefixMatch(length, PrefixSource.SLOT, prefix, copied_cells=len(prefix.tokens))
         held = self.slots.cells.shared(prefix.slot, (busy.slot for busy in self.slots.busy))
         return PrefixMatch(length, PrefixSource.SLOT, prefix, continues=continues, shared_cells=min(length, held))
 
-    def nearest(self, tokens: Tokens) -> tuple[int, int]:
+    def nearest(self, owner: Owner, tokens: Tokens) -> tuple[int, int]:
         """Of the known prompt that is most like this one: the tokens that they share, and its own length."""
-        found = [(shared, len(prefix.tokens)) for shared, prefix in self.slots.matches(tokens)]
-        stored = [self._ram.index.nearest(tokens), *([self._disk.nearest(tokens)] if self._disk else [])]
-        found += [(shared, len(entry.prefix.tokens)) for shared, entry in stored if entry]
+        namespace = owner.namespace
+        found = [(shared, len(prefix.tokens)) for shared, prefix in self.slots.matches(namespace, tokens)]
+        on_disk = self._disk.nearest(namespace, tokens) if self._disk else (0, None)
+        for shared, entry in (self._ram.index.nearest(namespace, tokens), on_disk):
+            if entry:
+                found.append((shared, len(entry.prefix.tokens)))
         return max(found, default=(0, 0))
 
-    def acquire(self, match: PrefixMatch) -> Prefix | None:
-        """A slot must not be busy. None if what was offered turns out to be unreadable, and so is gone."""
+    def acquire(self, owner: Owner, match: PrefixMatch) -> Prefix | None:
+        """Some slot must be free or idle. None if the match turns out to be unreadable, and so is gone."""
         prefix = self._take(match)
         if prefix:
             self._requests += 1
-            prefix.turns, prefix.used_at = (prefix.turns + 1) * match.continues, self._requests
+            prefix.owner, prefix.last_request = owner, self._requests
+            prefix.turns = prefix.turns + 1 if match.continues else 0
             self.slots.busy.append(prefix)
         self.offloader.trim()
         return prefix
@@ -103,18 +116,24 @@ class PrefixStore:
         return self.slots.open()
 
     def _branch(self, source: Prefix, match: PrefixMatch) -> Prefix:
+        if match.continues:
+            return self._take_over(source, match.length)
         left_behind = len(source.tokens) - match.length
-        if match.continues or (not self.slots.free and self._least_worth(source, left_behind) is source):
-            if not match.continues:
+        window_cells = self.slots.window_cells(match.length)
+        while self.slots.idle and (not self.slots.free or self._free_window_cells < window_cells):
+            victim = self._least_worth(source, left_behind)
+            if victim is source:
                 self.offloader.offload(source, min(left_behind, self.slots.own_cells(source)))
-            self.slots.idle.remove(source)
-            self.slots.rewind(source, match.length)
-            return source
+                return self._take_over(source, match.length)
+            self._evict(victim)
         if not self._memory.shares_cells:
             return self._restore(Snapshot(source.copy(), self._memory.save(source.slot)), match.length)
-        if not self.slots.free:
-            self._evict(self._least_worth(source, left_behind))
         return self.slots.fork(source, match.length)
+
+    def _take_over(self, source: Prefix, length: int) -> Prefix:
+        self.slots.idle.remove(source)
+        self.slots.rewind(source, length)
+        return source
 
     def _bring_back(self, stored: Snapshot | Saved, match: PrefixMatch) -> Prefix | None:
         if isinstance(stored, Snapshot):
@@ -124,14 +143,15 @@ class PrefixStore:
         snapshot = self._disk.load(stored, match.length, self.offloader.budget) if self._disk else None
         prefix = self._restore(snapshot, match.length) if snapshot else None
         if self._disk and prefix and not prefix.tokens:
-            self._disk.drop(stored.path, "llama.cpp refused it")
+            self._disk.drop(stored, "llama.cpp refused it")
         return prefix
 
     def _restore(self, snapshot: Snapshot, length: int) -> Prefix:
         self._free_a_slot()
-        return (
-            self.slots.restore(snapshot, length) if self.make_room(len(snapshot.prefix.tokens)) else self.slots.open()
-        )
+        cells = len(snapshot.prefix.tokens)
+        if not self.make_room(cells, self.slots.window_cells(cells)):
+            return self.slots.open()
+        return self.slots.restore(snapshot, length)
 
     def _least_worth(self, source: Prefix | None = None, left_behind: int = 0) -> Prefix:
         """Of the idle slots. One that a new sequence branches from would lose only what that leaves behind."""
@@ -154,17 +174,34 @@ class PrefixStore:
         if kept > length - own:
             self.slots.rewind(prefix, kept)
         else:
-            self.slots.idle.remove(prefix)
-            self.slots.vacate(prefix)
+            self._vacate(prefix)
 
-    def make_room(self, cells: int) -> bool:
-        """Evicts idle slots until that many cells are free. False if running sequences hold too many."""
-        if self.cells_used + cells <= self.capacity:
-            return True
-        while (lacking := self.cells_used + cells - self.capacity) > 0 and self.slots.idle:
+    def _vacate(self, idle: Prefix) -> None:
+        self.slots.idle.remove(idle)
+        self.slots.vacate(idle)
+
+    def evict_one(self) -> bool:
+        """The idle slot of least worth. False if there is none."""
+        if not self.slots.idle:
+            return False
+        self._evict(self._least_worth())
+        self.offloader.trim()
+        return True
+
+    def make_room(self, cells: int, window_cells: int | None = None) -> bool:
+        """Evicts idle slots until that many cells are free. False if running sequences hold too many.
+
+        A batch needs as many in the sliding window's cache too. For anything else, say how many.
+        """
+        while (lacking := self.cells_used + cells - self.capacity) > 0:
+            if not self.slots.idle:
+                return False
             self._evict(self._least_worth(), lacking)
             self.offloader.trim()
-        return lacking <= 0
+        while self._free_window_cells < (cells if window_cells is None else window_cells):
+            if not self.evict_one():
+                return False
+        return True
 
     def expect(self, prefix: Prefix, landmarks: Sequence[Landmark], shared: int) -> None:
         """Notes where prompts may leave the one that is about to be read. An earlier one's landmarks lapse."""
@@ -186,14 +223,42 @@ class PrefixStore:
     def release(self, prefix: Prefix) -> None:
         self.slots.busy.remove(prefix)
         if prefix.tokens:
-            prefix.used_at = self._requests
+            prefix.last_request, prefix.used_at = self._requests, time.time()
             self.slots.idle.append(prefix)
+            if self._disk:
+                self._disk.note_use(prefix)
         else:
             self.slots.vacate(prefix)
 
+    def discard(self, is_unwanted: Callable[[Prefix], bool]) -> None:
+        """From the idle slots and from RAM, with no copy kept."""
+        for prefix in [prefix for prefix in self.slots.idle if is_unwanted(prefix)]:
+            self._vacate(prefix)
+        for snapshot in [snapshot for snapshot in self._ram.snapshots if is_unwanted(snapshot.prefix)]:
+            self._ram.remove(snapshot)
 
-def _match_in_stored(tokens: Tokens, source: PrefixSource, length: int, stored: Snapshot | Saved | None) -> PrefixMatch:
+    def delete(self, is_deleted: Callable[[Owner], bool]) -> None:
+        """From the idle slots, from RAM and from the disk."""
+        self.discard(lambda prefix: is_deleted(prefix.owner))
+        if self._disk:
+            self._disk.delete(is_deleted)
+
+    def wipe(self) -> None:
+        """Discards all that is in memory, and zeroes the cells. No slot may be busy."""
+        self.discard(lambda _: True)
+        self._memory.wipe()
+
+
+def _takes_over(owner: Owner, prefix: Prefix, shared: int) -> bool:
+    """A request that stays off the disk leaves alone a conversation that is to be saved, and the reverse."""
+    return owner.on_disk == prefix.owner.on_disk and prefix.is_continued_by(shared)
+
+
+def _match_in_stored(
+    owner: Owner, tokens: Tokens, source: PrefixSource, best: tuple[int, Snapshot | Saved | None]
+) -> PrefixMatch:
+    length, stored = best
     if not stored or length < NOT_WORTH_KEEPING:
         return PrefixMatch()
-    continues = stored.prefix.is_continued_by(common_prefix(stored.prefix.tokens, tokens))
+    continues = _takes_over(owner, stored.prefix, common_prefix(stored.prefix.tokens, tokens))
     return PrefixMatch(length, source, stored=stored, continues=continues, copied_cells=len(stored.prefix.tokens))

@@ -4,6 +4,8 @@ A tombstone is an empty file whose name says what to forget. Engines look for ne
 that is suspended, or that is inside a program with no server.
 """
 
+import itertools
+import os
 import re
 import secrets
 import time
@@ -21,7 +23,10 @@ _NAME = re.compile(r"v1-(chat|pack|all)-([0-9a-f]{16}|)-[0-9a-f]{16}\.deleted")
 
 
 def tombstone_folder() -> Path:
-    return data_folder() / "prefix-cache-deletions"
+    """If the user has a file of that name, it goes by the same with a number."""
+    first = data_folder() / "prefix-cache-deletions"
+    names = itertools.chain([first], (Path(f"{first}-{number}") for number in itertools.count(2)))
+    return next(path for path in names if os.path.isdir(path) or not os.path.lexists(path))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class TombstoneWatch:
     def _names(self) -> set[str]:
         try:
             return set(list_names(self._folder))
-        except PermissionError:  # another user's data folder, where nothing of this engine's is saved either
+        except OSError:  # a data folder that can't be read, where nothing of this engine's is saved either
             return set()
 
     def pending(self) -> list[Tombstone]:

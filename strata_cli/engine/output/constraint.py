@@ -5,22 +5,38 @@ from functools import cached_property
 from strata_cli.engine.output.processor import OutputProcessor
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.context import Floats
-from strata_cli.llama.grammar import Constraint
+from strata_cli.llama.grammar import CompiledGrammar, Constraint
 from strata_cli.llama.model import Model
 from strata_cli.llama.sampler import Sampler
 
 
 class GrammarConstraint:
     def __init__(self, request: Request, reply: OutputProcessor, model: Model) -> None:
-        self._reply, self._parser, self._model, self._call_grammar = reply, reply.parser, model, request.call_grammar
-        self._whole = model.grammars.compile(request.grammar, self._parser.markup) if request.grammar else None
+        self._request, self._reply, self._parser, self._model = request, reply, reply.parser, model
         self._call: Constraint | None = None
-        self._calls_before = 0  # the one that is being held
+        self._calls_before = 0  # those that had been read when the present call opened
         self._in_force: Constraint | None = None
 
     @cached_property
-    def _any_call(self) -> Constraint:
-        return self._model.grammars.compile(self._call_grammar or "", self._parser.markup)
+    def _reply_grammar(self) -> CompiledGrammar | None:
+        return self._model.grammars.compile(self._request.grammar) if self._request.grammar else None
+
+    @cached_property
+    def _call_grammar(self) -> CompiledGrammar | None:
+        return self._model.grammars.compile(self._request.call_grammar) if self._request.call_grammar else None
+
+    @cached_property
+    def _whole(self) -> Constraint | None:
+        """Made at the first token, so that requests which are waiting hold no copy."""
+        return self._reply_grammar.start(self._parser.markup) if self._reply_grammar else None
+
+    def prepare(self) -> bool:
+        """True once the grammars are compiled. A fault in the calls' grammar fails only a reply that makes a call."""
+        if not all(grammar.is_ready for grammar in (self._reply_grammar, self._call_grammar) if grammar):
+            return False
+        if self._reply_grammar:
+            self._reply_grammar.check()
+        return True
 
     @property
     def holds_whole_reply(self) -> bool:
@@ -38,7 +54,7 @@ class GrammarConstraint:
         # The token that opens a call may hold the start of its name too, so it is judged before it is taken.
         if self._call is None and self._call_grammar:
             begun = self._reply.call_opened_by(self._model.vocabulary.piece(token))
-            self._call = None if begun is None else self._any_call.after(begun)
+            self._call = None if begun is None else self._call_grammar.start(self._parser.markup).after(begun)
         return self._call
 
     def choose(self, sampler: Sampler, logits: Floats) -> int:
@@ -48,6 +64,10 @@ class GrammarConstraint:
         if constraint is None or constraint.admits(token):
             return token
         return constraint.widened(sampler.sample(logits, constraint.allowed()))
+
+    def demands(self, token: int) -> bool:
+        """Whether the grammar left no choice but the text of the token that was just chosen."""
+        return self._in_force is not None and self._in_force.demands(token)
 
     def accept(self, token: int) -> None:
         if self._in_force:

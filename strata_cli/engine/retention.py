@@ -1,0 +1,69 @@
+"""What an engine may no longer keep: what the user has deleted, what has expired, and what changed weights computed."""
+
+import logging
+import time
+from functools import partial
+from pathlib import Path
+
+from strata_cli.engine.kv.deletion import expire_cache
+from strata_cli.engine.kv.folder import LIFETIME, pack_tag
+from strata_cli.engine.kv.owner import Owner
+from strata_cli.engine.kv.store import PrefixStore
+from strata_cli.engine.kv.tombstones import Tombstone, TombstoneWatch
+from strata_cli.engine.scheduler import Scheduler
+from strata_cli.engine.task import S
+from strata_cli.planning.spec import ModelSpec
+
+log = logging.getLogger("strata")
+
+_EXPIRY_INTERVAL = 60  # seconds
+
+
+class Retention:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._tombstones = spec, TombstoneWatch()
+        self.pack = pack_tag(spec.name)
+        self._deleted_chats: set[str] = set()
+        self._is_pack_deleted = False
+        self._changed_file: Path | None = None
+        self._expired_at = 0.0
+
+    def changed_file(self) -> Path | None:
+        """Once one of the model's files has been seen to change, this names it for good. From any thread."""
+        if not self._changed_file and (changed := self._spec.changed_file()):
+            self._changed_file = changed
+        return self._changed_file
+
+    def is_deleted(self, owner: Owner) -> bool:
+        """For a request that was on its way here while its chat was deleted."""
+        return owner.chat in self._deleted_chats
+
+    def may_save(self, owner: Owner) -> bool:
+        """From any thread."""
+        if any(self._covers(tombstone, owner) for tombstone in self._tombstones.pending()):
+            return False
+        return not (self._is_pack_deleted or self.changed_file())
+
+    def _covers(self, tombstone: Tombstone, owner: Owner) -> bool:
+        return tombstone.covers(self.pack, owner.chat)
+
+    def obey_deletions(self, scheduler: Scheduler[S]) -> None:
+        for tombstone in self._tombstones.pending():
+            if tombstone.kind == "chat":
+                self._deleted_chats.add(tombstone.tag)
+            elif tombstone.kind == "pack" and tombstone.tag == self.pack:
+                self._is_pack_deleted = True
+                log.info("%s was removed, so its conversations are no longer saved to disk.", self._spec.name)
+            scheduler.delete(partial(self._covers, tombstone))
+            self._tombstones.mark_obeyed(tombstone)
+
+    def expire(self, store: PrefixStore) -> None:
+        """A conversation leaves memory along with the disk, or the next save would bring it back."""
+        now = time.time()
+        if abs(now - self._expired_at) < _EXPIRY_INTERVAL:  # the clock may have been set back
+            return
+        self._expired_at = now
+        store.discard(lambda prefix: now - prefix.used_at > LIFETIME)
+        expire_cache()
+        if disk := store.offloader.disk:
+            disk.forget_missing()
