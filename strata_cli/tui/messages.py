@@ -12,7 +12,7 @@ from strata_cli.engine.types.events import FinishReason
 from strata_cli.sessions.endings import describe_ending
 from strata_cli.sessions.saved_chat import Entry
 from strata_cli.tui.look import Line, Look
-from strata_cli.tui.markdown import StreamedMarkdown
+from strata_cli.tui.markdown.streaming import StreamedMarkdown
 
 _SHOWN_CHARACTERS = 4000  # of a user's message, which may hold a whole file
 _SHOWN_THINKING = 1200  # at least this much of the end of the thinking, while it is being written

@@ -17,7 +17,7 @@ from strata_cli.chat.conversation import EFFORTS
 from strata_cli.packs.store import Store
 from strata_cli.sessions.saved_chat import Chat
 from strata_cli.tui.dialogs import ChatChooser
-from strata_cli.tui.markdown import code_blocks
+from strata_cli.tui.markdown.parser import code_blocks
 
 if TYPE_CHECKING:
     from strata_cli.tui.app import ChatApp

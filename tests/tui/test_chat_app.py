@@ -25,7 +25,7 @@ from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
 from strata_cli.tui.app import ChatApp, Launch
 from strata_cli.tui.look import Look
-from strata_cli.tui.markdown import StreamedMarkdown
+from strata_cli.tui.markdown.streaming import StreamedMarkdown
 from tests.support.program import STRATA, eventually, serving
 from tests.support.scripted import ScriptedLoader, ScriptedModel, hosting
 from tests.support.tiny import THINKING_CHATML
