@@ -1,5 +1,6 @@
 """The public Python API. Import it from `strata_cli`."""
 
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from strata_cli.chat.conversation import Message, Role, Turn
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types import events
 from strata_cli.engine.types.events import FinishReason
-from strata_cli.engine.types.request import Request
+from strata_cli.engine.types.request import CacheScope, Request
 
 __all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", "open_model"]
 
@@ -25,6 +26,12 @@ __all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_MESSAGE_KEYS = ("role", "content", "name", "reasoning_content")
+
+
+class _LoggingReporter(Reporter):
+    def notice(self, text: str) -> None:
+        logging.getLogger("strata_cli").warning("%s", text)
 
 
 class _Options(TypedDict, total=False):
@@ -101,14 +108,20 @@ class Stream:
 def _message(entry: Any) -> Message:
     if not isinstance(entry, Mapping) or entry.get("role") not in _ROLES or not isinstance(entry.get("content"), str):
         raise RequestError(f"A message needs a role ({', '.join(_ROLES)}) and text as its content.")
-    return Message(_ROLES[entry["role"]], [entry["content"]])
+    for key, value in entry.items():
+        if value and key not in _MESSAGE_KEYS:
+            raise RequestError(f"A message's {key!r} can't be sent. Its keys may be {', '.join(_MESSAGE_KEYS)}.")
+        if value and not isinstance(value, str):
+            raise RequestError(f"A message's {key!r} must be text.")
+    reasoning, name = entry.get("reasoning_content") or "", entry.get("name") or ""
+    return Message(_ROLES[entry["role"]], [entry["content"]], reasoning, name=name)
 
 
 class Model:
     """A loaded model, from `open_model`. It may be used from several threads."""
 
-    def __init__(self, model: ChatModel) -> None:
-        self._model = model
+    def __init__(self, model: ChatModel, cache_scope: CacheScope) -> None:
+        self._model, self._cache_scope = model, cache_scope
         self._close = weakref.finalize(self, model.close)
 
     @property
@@ -136,7 +149,7 @@ class Model:
         return self._model.prepare(turn)
 
     def _start(self, request: Request) -> Stream:
-        return Stream(EventStream(self._model.engine, request), self)
+        return Stream(EventStream(self._model.engine, replace(request, cache_scope=self._cache_scope)), self)
 
     def stream(self, prompt: Prompt, **options: Unpack[_Options]) -> Stream:
         """Starts a reply. Streams that are open together are generated in one batch."""
@@ -165,7 +178,10 @@ class Model:
 
 
 def open_model(model: str | os.PathLike[str] | None = None, **settings: Any) -> Model:
-    """Loads what `strata chat MODEL` would. Settings are the engine flags, spelled as in `max_context=4096`."""
-    reporter = Reporter()
+    """Loads what `strata chat MODEL` would. Settings are the engine flags, spelled as in `max_context=4096`.
+
+    Prompts are cached on disk only if this call sets `disk_cache_gib`: there is no chat to delete them with.
+    """
+    reporter = _LoggingReporter()
     spec = find_model(None if model is None else os.fspath(model), resolve(EngineOptions, settings), reporter)
-    return Model(ChatModel(spec, reporter))
+    return Model(ChatModel(spec, reporter), CacheScope(on_disk=settings.get("disk_cache_gib") is not None))

@@ -1,9 +1,9 @@
 """Saved chats, in SQLite. Several programs may have the file open at once."""
 
 import json
+import re
 import sqlite3
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -13,21 +13,18 @@ from strata_cli.base.folders import data_folder
 from strata_cli.base.pictures import Picture
 from strata_cli.base.text import encodable
 from strata_cli.engine.types.events import FinishReason
+from strata_cli.sessions.attachments import Attachment
+from strata_cli.sessions.chats_file import explained, open_chats, wipe_deleted
 from strata_cli.sessions.preferences import Preferences
-from strata_cli.sessions.saved_chat import Chat, Entry
+from strata_cli.sessions.saved_chat import Chat, Entry, new_chat_id
+from strata_cli.sessions.schema import fold, folded
 
-# Each brings the schema from the version that is its index to the next. Released ones never change.
-MIGRATIONS = (
-    (
-        "CREATE TABLE chats (id TEXT PRIMARY KEY, title TEXT NOT NULL, model TEXT NOT NULL,"
-        " preferences TEXT NOT NULL, updated REAL NOT NULL, revision INTEGER NOT NULL)",
-        "CREATE TABLE entries (chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE, position INTEGER NOT NULL,"
-        " role TEXT NOT NULL, text TEXT NOT NULL, reasoning TEXT NOT NULL, ending TEXT, PRIMARY KEY (chat, position))",
-        "CREATE TABLE pictures (chat TEXT NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,"
-        " FOREIGN KEY (chat, position) REFERENCES entries ON DELETE CASCADE)",
-        "CREATE INDEX pictures_by_entry ON pictures (chat, position)",
-    ),
-)
+_LONGEST_SEARCH = 4000  # characters, which keeps a pattern under SQLite's limit of 50,000 bytes
+
+
+class ChatDeletedError(StrataError):
+    def __str__(self) -> str:
+        return "This chat has been deleted in another window, so no more of it is saved."
 
 
 @dataclass(frozen=True)
@@ -38,98 +35,141 @@ class ChatSummary:
     updated: float
 
 
+def _parts(entry: Entry) -> Iterator[tuple[str, str, str | None, str | bytes]]:
+    """The kind, name, folded text and content of each."""
+    if entry.reasoning:
+        yield "reasoning", "", None, encodable(entry.reasoning)
+    for attachment in entry.attachments:
+        if isinstance(attachment.content, Picture):
+            yield "picture", encodable(attachment.name), None, attachment.content.data
+        else:
+            yield "document", encodable(attachment.name), folded(attachment.content), attachment.content
+    text = encodable(entry.text)
+    yield "text", "", folded(text), text
+
+
+def _write_entry(database: sqlite3.Connection, chat_id: str, entry: Entry) -> None:
+    database.execute("DELETE FROM messages WHERE chat = ? AND number = ?", (chat_id, entry.number))
+    message = database.execute(
+        "INSERT INTO messages (chat, number, parent, role, model, ending) VALUES (?, ?, ?, ?, ?, ?)",
+        (chat_id, entry.number, entry.parent, entry.role, entry.model, entry.ending),
+    ).lastrowid
+    database.executemany(
+        "INSERT INTO parts (message, kind, name, folded, content) VALUES (?, ?, ?, ?, ?)",
+        [(message, *part) for part in _parts(entry)],
+    )
+
+
+def _write_tree(database: sqlite3.Connection, chat_id: str, chat: Chat) -> None:
+    """Writes the entries that are new, and the last one shown, which is the only one that can change."""
+    (newest,) = database.execute("SELECT ifnull(max(number), 0) FROM messages WHERE chat = ?", (chat_id,)).fetchone()
+    for entry in chat.tree.values():
+        if entry.number > newest or entry is chat.entries[-1]:
+            _write_entry(database, chat_id, entry)
+
+
+def _read_tree(database: sqlite3.Connection, chat_id: str) -> dict[int, Entry]:
+    tree: dict[int, Entry] = {}
+    for number, parent, role, model, ending, kind, name, content in database.execute(
+        "SELECT number, parent, role, model, ending, kind, name, content FROM messages"
+        " JOIN parts ON message = messages.id WHERE chat = ? ORDER BY number, parts.id",
+        (chat_id,),
+    ):
+        if number not in tree:
+            reason = FinishReason(ending) if ending else None
+            tree[number] = Entry(role, ending=reason, model=model, number=number, parent=parent)
+        entry = tree[number]
+        match kind:
+            case "text":
+                entry.text += content
+            case "reasoning":
+                entry.reasoning += content
+            case "document":
+                entry.attachments = [*entry.attachments, Attachment(name, content)]
+            case "picture":
+                entry.attachments = [*entry.attachments, Attachment(name, Picture(content))]
+            case _:
+                raise StrataError(f"This chat has a {kind}, from a newer Strata.\nUpdate Strata to open it.")
+    return tree
+
+
 class ChatStore:
     def __init__(self) -> None:
         self._path = data_folder() / "chats.sqlite"
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.touch(mode=0o600)
-        with self._explained():
-            self._database = sqlite3.connect(self._path, timeout=10, isolation_level=None)
-            self._database.create_function("casefold", 1, str.casefold, deterministic=True)
-            self._use_write_ahead_log()
-            self._database.executescript("PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON")
-        with self._transaction("IMMEDIATE") as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > len(MIGRATIONS):
-                raise StrataError(f"{self._path} is from a newer Strata (schema {version}).\nUpdate Strata to open it.")
-            for statement in (statement for step in MIGRATIONS[version:] for statement in step):
-                database.execute(statement)
-            database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
-
-    def _use_write_ahead_log(self) -> None:
-        """SQLite doesn't wait for the lock that this takes, and two programs may start on a new file at once."""
-        for attempts_left in range(100, -1, -1):
-            try:
-                self._database.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
-                    raise
-                time.sleep(0.05)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise StrataError(
-                f"Can't use the saved chats in {self._path}: {error}.\n"
-                "Check the free disk space. If the file is damaged, move it away to start afresh."
-            ) from None
+        self._database = open_chats(self._path)
 
     @contextmanager
     def _transaction(self, kind: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
-        with self._explained(), self._database:
+        with explained(self._path), self._database:
             self._database.execute(f"BEGIN {kind}")
             yield self._database
 
-    def save(self, chat: Chat, first_changed: int = 0) -> None:
-        """If another program has changed or deleted the chat meanwhile, this version becomes a chat of its own."""
+    def save(self, chat: Chat, *, rewrite: bool = False) -> None:
+        """If another program has changed the chat meanwhile, this one's becomes a chat of its own, with a new id.
+
+        `rewrite` is for when more than the last entry may have changed. Raises ChatDeletedError.
+        """
+        identity, former_ids, revision = chat.id, chat.former_ids, chat.revision + 1
         with self._transaction("IMMEDIATE") as database:
-            stored = database.execute("SELECT revision FROM chats WHERE id = ?", (chat.id,)).fetchone()
-            identity, first = (chat.id, first_changed) if stored == (chat.revision,) else (uuid.uuid4().hex, 0)
-            preferences = json.dumps(asdict(chat.preferences))
+            stored = database.execute("SELECT revision FROM chats WHERE id = ?", (identity,)).fetchone()
+            if not stored and chat.revision:
+                raise ChatDeletedError
+            if stored and stored != (chat.revision,):
+                identity, former_ids = new_chat_id(), chat.cache_ids
+            row = {
+                "title": encodable(chat.title),
+                "model": chat.model,
+                "preferences": json.dumps(asdict(chat.preferences)),
+                "updated": time.time(),
+                "revision": revision,
+                "former_ids": json.dumps(former_ids),
+                "last_message": chat.entries[-1].number,
+            }
+            columns, values = ", ".join(row), ", ".join(f":{name}" for name in row)
             database.execute(
-                "INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
-                " SET (title, model, preferences, updated, revision)"
-                " = (excluded.title, excluded.model, excluded.preferences, excluded.updated, excluded.revision)",
-                (identity, encodable(chat.title), chat.model, preferences, time.time(), chat.revision + 1),
+                f"INSERT INTO chats (id, {columns}) VALUES (:id, {values})"
+                f" ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})",
+                {"id": identity, **row},
             )
-            database.execute("DELETE FROM entries WHERE chat = ? AND position >= ?", (identity, first))
-            for position, entry in enumerate(chat.entries[first:], first):
-                row = (identity, position, entry.role, encodable(entry.text), entry.reasoning, entry.ending)
-                database.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", row)
-                pictures = [(identity, position, picture.data) for picture in entry.pictures]
-                database.executemany("INSERT INTO pictures VALUES (?, ?, ?)", pictures)
-        chat.id, chat.revision = identity, chat.revision + 1
+            if rewrite:
+                database.execute("DELETE FROM messages WHERE chat = ?", (identity,))
+            _write_tree(database, identity, chat)
+        chat.id, chat.former_ids, chat.revision = identity, former_ids, revision
 
     def load(self, identity: str) -> Chat | None:
         with self._transaction() as database:
-            row = database.execute(
-                "SELECT model, preferences, revision FROM chats WHERE id = ?", (identity,)
-            ).fetchone()
-            if not row:
+            query = "SELECT model, preferences, revision, former_ids, last_message FROM chats WHERE id = ?"
+            if not (row := database.execute(query, (identity,)).fetchone()):
                 return None
-            query = "SELECT role, text, reasoning, ending FROM entries WHERE chat = ? ORDER BY position"
-            entries = [
-                Entry(role, text, reasoning, ending and FinishReason(ending))
-                for role, text, reasoning, ending in database.execute(query, (identity,))
-            ]
-            for position, data in database.execute(
-                "SELECT position, data FROM pictures WHERE chat = ? ORDER BY rowid", (identity,)
-            ):
-                entries[position].pictures.append(Picture(data))
-        stored = json.loads(row[1])
-        return Chat(row[0], Preferences(**stored | {"stops": tuple(stored["stops"])}), entries, identity, row[2])
+            tree = _read_tree(database, identity)
+        model, preferences, revision, former_ids, last_message = row
+        stored = json.loads(preferences)
+        wishes = Preferences(**stored | {"stops": tuple(stored["stops"])})
+        chat = Chat(model, wishes, id=identity, revision=revision, former_ids=tuple(json.loads(former_ids)), tree=tree)
+        chat.adopt(chat.path_to(last_message))
+        return chat
+
+    def cache_ids(self, identity: str) -> list[str]:
+        """As `Chat.cache_ids`, without loading the chat."""
+        with self._transaction() as database:
+            row = database.execute("SELECT former_ids FROM chats WHERE id = ?", (identity,)).fetchone()
+        return [*json.loads(row[0]), identity] if row else [identity]
+
+    def was_deleted(self, chat: Chat) -> bool:
+        with self._transaction() as database:
+            return chat.revision > 0 and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat.id,)).fetchone()
 
     def search(self, text: str = "", most: int = 200) -> list[ChatSummary]:
-        """The chats that hold `text`, in any letter case, newest first."""
+        """The chats that hold `text` in any version, in any letter case, newest first."""
+        escaped = re.sub(r"[%_\\]", r"\\\g<0>", fold(encodable(text[:_LONGEST_SEARCH])))
         with self._transaction() as database:
             rows = database.execute(
                 "SELECT id, title, model, updated FROM chats WHERE EXISTS"
-                " (SELECT 1 FROM entries WHERE chat = chats.id AND instr(casefold(text), ?))"
-                " ORDER BY updated DESC LIMIT ?",
-                (encodable(text).casefold(), most),
+                " (SELECT 1 FROM messages JOIN parts ON message = messages.id"
+                " WHERE chat = chats.id AND kind IN ('text', 'document')"
+                r" AND (ifnull(folded, content) LIKE :pattern ESCAPE '\' OR name LIKE :pattern ESCAPE '\'))"
+                " ORDER BY updated DESC LIMIT :most",
+                {"pattern": f"%{escaped}%", "most": most},
             )
             return [ChatSummary(*row) for row in rows]
 
@@ -137,8 +177,13 @@ class ChatStore:
         return next((self.load(summary.id) for summary in self.search(most=1)), None)
 
     def delete(self, identity: str) -> None:
+        """Only the rows. `deletion.py` deletes every copy."""
         with self._transaction("IMMEDIATE") as database:
             database.execute("DELETE FROM chats WHERE id = ?", (identity,))
+
+    def wipe_deleted(self) -> None:
+        """Unlike the other methods, it may be called from any thread."""
+        wipe_deleted(self._path)
 
     def close(self) -> None:
         self._database.close()

@@ -17,3 +17,7 @@ _ENDINGS = {
 
 def describe_ending(reason: FinishReason | None) -> str:
     return _ENDINGS[reason]
+
+
+def is_whole(reason: FinishReason | None) -> bool:
+    return reason in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING)

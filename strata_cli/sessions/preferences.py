@@ -1,6 +1,7 @@
 """The settings of one chat."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from strata_cli.base.errors import RequestError
@@ -27,6 +28,19 @@ class Preferences:
     def sampling(self) -> Sampling:
         names = ("temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed")
         return Sampling(**{name: getattr(self, name) for name in names})
+
+    def describe_trim(self) -> str:
+        return f"The first {self.first_entry:,} messages are trimmed, and no longer sent to the model."
+
+    def describe_settings(self) -> str:
+        """Those that are set, for the user who set them another day. Empty if none is."""
+        values = asdict(self)
+        del values["first_entry"]
+        if len(self.system) > 60:
+            values["system"] = self.system[:60] + "…"
+        chosen = {name: value for name, value in values.items() if value not in (None, "", ())}
+        listed = ", ".join(f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in chosen.items())
+        return f"This chat's settings: {listed}." if listed else ""
 
     def changed(self, **changes: Any) -> "Preferences":
         """Raises RequestError for a value that a request would be refused for."""

@@ -1,12 +1,13 @@
 """Whatever answers in a chat: a model loaded here, or one that a server already has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Protocol, Self
 
+from strata_cli.base.pictures import MAX_PICTURES, Picture
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.chat.conversation import Turn
+from strata_cli.chat.conversation import Message, Turn
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.events import Event
 
@@ -28,6 +29,9 @@ class Responder(Protocol):
     def reply(self, turn: Turn, reporter: Reporter) -> Replying:
         """Raises StrataError if the turn is refused. `reporter` is shown any wait for the model to load again."""
 
+    def count_tokens(self, part: str | Picture) -> int:
+        """Of a prompt that has only this, in a message from the user."""
+
     def close(self) -> None: ...
 
 
@@ -43,5 +47,17 @@ class LocalResponder:
         with reporter.task(f"Loading {self.name}") if is_down else nullcontext():
             return EventStream(self._model.engine, self._model.prepare(turn))
 
+    def count_tokens(self, part: str | Picture) -> int:
+        return self._model.count_tokens(Turn(messages=[Message("user", [part])]))
+
     def close(self) -> None:
         self._model.close()
+
+
+def report_unsent_pictures(turn: Turn, responder: Responder, tell: Callable[[str], None]) -> None:
+    """The model gets a placeholder for each, which the user would not otherwise know."""
+    count = len(turn.pictures)
+    if count and not responder.sees_pictures:
+        tell(f"{responder.name} can't see pictures, so it answers without those in this chat.")
+    elif count > MAX_PICTURES:
+        tell(f"This chat has {count} pictures, and the limit is {MAX_PICTURES}, so the older ones are not sent.")

@@ -1,14 +1,29 @@
-"""A chat as the user sees it: its entries and preferences, and the turn that they make."""
+"""A chat as the user sees it."""
 
 import uuid
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from strata_cli.base.errors import StrataError
 from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import Message, Turn
 from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Text
+from strata_cli.engine.types.request import CacheScope
 from strata_cli.packs.store import Store
+from strata_cli.sessions.attachments import Attachment
 from strata_cli.sessions.preferences import Preferences
+
+_UNKNOWN_MODEL = "Assistant"
+
+
+def new_chat_id() -> str:
+    return uuid.uuid4().hex
+
+
+def headline(text: str) -> str:
+    return " ".join(text.lstrip()[:200].split())[:80]
 
 
 @dataclass(eq=False)
@@ -17,7 +32,21 @@ class Entry:
     text: str = ""
     reasoning: str = ""
     ending: FinishReason | None = None  # a reply has none while it is written, or if the program died meanwhile
-    pictures: list[Picture] = field(default_factory=list)
+    attachments: Sequence[Attachment] = ()
+    model: str = ""  # that wrote a reply. Chats that were saved in version 1 know it only for their last one.
+    number: int = 0  # in its chat, from 1, in the order of writing; 0 until it joins one
+    parent: int = 0  # the number of the entry that it follows; 0 for a first message
+
+    @property
+    def author(self) -> str:
+        return "You" if self.role == "user" else self.model or _UNKNOWN_MODEL
+
+    def credit(self, model: str) -> None:
+        """Call it before a model begins or continues this reply."""
+        if not self.text and not self.reasoning:
+            self.model = model
+        elif self.author.rpartition(", then ")[2] != model:
+            self.model = f"{self.author}, then {model}"
 
     def absorb(self, event: Event) -> None:
         if isinstance(event, Text):
@@ -27,45 +56,111 @@ class Entry:
         elif isinstance(event, Finish):
             self.ending = event.reason
 
+    def message(self) -> Message:
+        """The pictures come first, then the files, then what was typed."""
+        parts = [*(attachment.as_sent() for attachment in self.attachments), self.text]
+        pictures = [part for part in parts if isinstance(part, Picture)]
+        text = "\n\n".join(part for part in parts if isinstance(part, str) and part)
+        return Message(self.role, [*pictures, text], self.reasoning)
 
-@dataclass(eq=False)
+
+@dataclass
 class Chat:
+    """A tree of entries, which forks where a message was edited or answered again. Each path is one version."""
+
     model: str = ""
     preferences: Preferences = field(default_factory=Preferences)
-    entries: list[Entry] = field(default_factory=list)
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    entries: list[Entry] = field(default_factory=list)  # the version that is shown and sent; `adopt` changes it
+    id: str = field(default_factory=new_chat_id)
     revision: int = 0  # how many times it has been saved
+    former_ids: tuple[str, ...] = ()  # of the chats that it split from, under which some of its turns were cached
+    tree: dict[int, Entry] = field(default_factory=dict)  # the entries of every version, in the order of their numbers
+
+    def __post_init__(self) -> None:
+        self.adopt(self.entries)
 
     @property
     def title(self) -> str:
-        return " ".join(self.entries[0].text[:200].split())[:80] if self.entries else ""
+        return headline(self.entries[0].text) if self.entries else ""
+
+    @property
+    def cache_ids(self) -> tuple[str, ...]:
+        return (*self.former_ids, self.id)
 
     def packed_model(self) -> str | None:
         return self.model if self.model in Store().names() else None
 
-    def turn(self) -> Turn:
-        """If the last entry is a reply, the turn continues it."""
+    def adopt(self, entries: list[Entry]) -> None:
+        """Makes these the present version. The entries that they replace stay in the tree."""
+        parent = 0
+        for entry in entries:
+            if not entry.number:
+                entry.number, entry.parent = next(reversed(self.tree), 0) + 1, parent
+                self.tree[entry.number] = entry
+            parent = entry.number
+        self.entries = entries
+
+    def begin_reply(self, entries: list[Entry], model: str) -> Entry:
+        """Adopts `entries` once a model has accepted them. Returns the reply that it writes or continues."""
+        self.model, self.preferences = model, replace(self.preferences, first_entry=self.first_sent(entries))
+        self.adopt(entries if entries[-1].role == "assistant" else [*entries, Entry("assistant")])
+        reply = self.entries[-1]
+        reply.credit(model)
+        reply.ending = None
+        return reply
+
+    def questions(self) -> list[Entry]:
+        """The user's messages. Raises StrataError if there are none."""
+        if not self.entries:
+            raise StrataError("There are no messages yet.")
+        return [entry for entry in self.entries if entry.role == "user"]
+
+    def path_to(self, number: int) -> list[Entry]:
+        path = []
+        while number:
+            path.append(self.tree[number])
+            number = path[-1].parent
+        return path[::-1]
+
+    def children(self) -> dict[int, list[Entry]]:
+        """The entries that follow each number."""
+        children = defaultdict(list)
+        for entry in self.tree.values():
+            children[entry.parent].append(entry)
+        return dict(children)
+
+    def versions(self) -> list[Entry]:
+        """The last entry of each, oldest first."""
+        children = self.children()
+        return [entry for entry in self.tree.values() if entry.number not in children]
+
+    def drop_version(self, last: Entry) -> None:
+        """Removes the entries that no other version has. It must not be the present one."""
+        children = self.children()
+        for entry in reversed(self.path_to(last.number)):
+            del self.tree[entry.number]
+            if len(children[entry.parent]) > 1:
+                break
+
+    def turn(self, entries: Sequence[Entry], *, is_saved: bool) -> Turn:
+        """If the last of `entries` is a reply, the turn continues it.
+
+        A chat that is not saved can't be found and deleted, so it stays out of the prefix cache's files too.
+        """
         wishes = self.preferences
-        entries = [entry for entry in self.entries[wishes.first_entry :] if entry.text or entry.pictures]
-        messages = [Message(entry.role, [*entry.pictures, entry.text], entry.reasoning) for entry in entries]
+        sent = [entry for entry in entries[self.first_sent(entries) :] if entry.text or entry.attachments]
+        system = [Message("system", [wishes.system])] if wishes.system else []
         return Turn(
-            messages=[Message("system", [wishes.system]), *messages],
-            continues=bool(entries) and entries[-1].role == "assistant",
+            messages=[*system, *(entry.message() for entry in sent)],
+            continues=sent[-1].role == "assistant",
             effort=wishes.effort,
             max_tokens=wishes.max_tokens,
             stops=wishes.stops,
             sampling=wishes.sampling,
+            cache_scope=CacheScope(chat=self.id, on_disk=is_saved),
         )
 
-    def markdown(self) -> str:
-        sections = [
-            f"# {self.title}",
-            *([f"## System\n\n{self.preferences.system}"] if self.preferences.system else []),
-        ]
-        for entry in self.entries:
-            sections.append("## You" if entry.role == "user" else f"## {self.model}")
-            sections += ["*(a picture)*"] * len(entry.pictures)
-            if entry.reasoning:
-                sections.append("\n".join(f"> {line}".rstrip() for line in entry.reasoning.split("\n")))
-            sections.append(entry.text)
-        return "\n\n".join(sections) + "\n"
+    def first_sent(self, entries: Sequence[Entry]) -> int:
+        """Where a trim ends. It never takes in the question that is being answered."""
+        last_question = max((index for index, entry in enumerate(entries) if entry.role == "user"), default=0)
+        return min(self.preferences.first_entry, last_question)

@@ -2,9 +2,8 @@
 
 import asyncio
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,35 +13,27 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Static
 
 from strata_cli.base.errors import ContextOverflowError, StrataError
-from strata_cli.base.options import EngineOptions
-from strata_cli.base.pictures import Picture
 from strata_cli.base.text import printable
-from strata_cli.engine.types.events import Finish, FinishReason
 from strata_cli.packs.packer import ChoiceNeededError
 from strata_cli.packs.sources import Source
 from strata_cli.packs.store import Store
-from strata_cli.sessions.database import ChatStore
-from strata_cli.sessions.responder import Responder
+from strata_cli.sessions.database import ChatDeletedError, ChatStore
+from strata_cli.sessions.deletion import forget_cached
+from strata_cli.sessions.draft import Draft
+from strata_cli.sessions.launch import Launch
+from strata_cli.sessions.responder import Responder, report_unsent_pictures
 from strata_cli.sessions.saved_chat import Chat, Entry
+from strata_cli.sessions.saver import Saver
 from strata_cli.tui import slash
+from strata_cli.tui.attachment_list import AttachmentList
 from strata_cli.tui.composer import Composer
 from strata_cli.tui.dialogs import Confirm, ModelChooser
 from strata_cli.tui.history_view import HistoryView
-from strata_cli.tui.pace import LONGEST_FRAME, SHORTEST_FRAME, Pace
-from strata_cli.tui.session import PendingReply, Saver, open_responder
-from strata_cli.tui.status import AbandonedError, Meter, ScreenReporter, StatusLine
+from strata_cli.tui.pace import LONGEST_FRAME, SHORTEST_FRAME
+from strata_cli.tui.replying import WAYS_TO_ROOM, follow_reply
+from strata_cli.tui.session import PendingReply, open_responder
+from strata_cli.tui.status import AbandonedError, ScreenReporter, StatusLine
 from strata_cli.tui.threads import in_thread
-
-_WAYS_ON = "/trim leaves out the older half of the chat, /new starts afresh, and --max-context makes more room."
-
-
-@dataclass(frozen=True)
-class Launch:
-    model: str | None
-    options: EngineOptions
-    preferences: Mapping[str, Any] = field(default_factory=dict)
-    pictures: Sequence[Picture] = ()
-    resume: bool = False
 
 
 class ChatApp(App[None]):
@@ -59,27 +50,28 @@ class ChatApp(App[None]):
 
     def __init__(self, launch: Launch) -> None:
         super().__init__()
-        self._launch = launch
+        self._launch, self._first_notes = launch, list[str]()
         self.store = ChatStore()
-        self.chat = (self.store.latest() if launch.resume else None) or Chat()
-        self.chat.preferences = self.chat.preferences.changed(**launch.preferences)
+        self.chat = launch.first_chat(self.store, self._first_notes.append)
+        self.draft = Draft(launch.attachments)
         self.responder: Responder | None = None
-        self.pictures, self.files = list(launch.pictures), list[str]()  # for the next message
-        self.editing: int | None = None  # the entry that the next message replaces
-        self.history, self.status = HistoryView(), StatusLine()
+        self.history, self.status, self._attached = HistoryView(), StatusLine(), AttachmentList()
         self.composer, self._hints = Composer(slash.completions), Static(markup=False, id="hints")
         self._saver = Saver(self.store, lambda text: self.tell(text, problem=True))
+        self.attaching: ScreenReporter | None = None
         self._loading: ScreenReporter | None = None
         self._pending: PendingReply | None = None
         self._awaiting = ScreenReporter(self.status, self)  # of the pending reply's wait for a model
         self._answering = False
 
     def compose(self) -> ComposeResult:
-        yield from (self.history, self._hints, self.composer, self.status)
+        yield from (self.history, self._hints, self._attached, self.composer, self.status)
 
     def on_mount(self) -> None:
         self.composer.focus()
         self.open_chat(self.chat)
+        for note in self._first_notes:
+            self.history.note(note)
         self.set_interval(LONGEST_FRAME, self.status.catch_up)
         store = Store()
         model = self._launch.model or self.chat.packed_model()
@@ -90,13 +82,16 @@ class ChatApp(App[None]):
             self._loading.abandoned = True
         if self._pending:
             self._pending.cancel()
-            self._saver.save(self.chat, len(self.chat.entries) - 1)
+            try:
+                self._saver.save(self.chat)
+            except ChatDeletedError:
+                forget_cached(self.chat.cache_ids)
         self._release_responder()
         self.store.close()
 
     @property
     def busy(self) -> bool:
-        return self._answering or self._loading is not None
+        return self._answering or self._loading is not None or self.attaching is not None
 
     def tell(self, text: str, *, problem: bool = False) -> None:
         """From any thread, as is `ask`."""
@@ -109,21 +104,56 @@ class ChatApp(App[None]):
 
     def prefer(self, **changes: Any) -> None:
         self.chat.preferences = self.chat.preferences.changed(**changes)
-        self._saver.save(self.chat, len(self.chat.entries))
-
-    def last_message(self) -> int:
-        """The index of the user's last message."""
-        for index in reversed(range(len(self.chat.entries))):
-            if self.chat.entries[index].role == "user":
-                return index
-        raise StrataError("There are no messages yet.")
+        self._saver.save(self.chat)
+        self.history.remark_on(self.chat)
 
     def open_chat(self, chat: Chat) -> None:
-        self.chat, self.editing = chat, None
-        self.composer.sent = [entry.text for entry in chat.entries if entry.role == "user"]
+        self.chat = chat
+        self.draft.stop_editing()
+        self.composer.recall_only([entry.text for entry in chat.entries if entry.role == "user"])
         self.status.finish, self.status.used, self.status.speed = None, 0, 0
         self.history.clear()
-        self.history.show(chat.entries)
+        self.history.show(chat)
+        if settings := chat.preferences.describe_settings():
+            self.history.note(settings)
+        self._show_state()
+
+    def _show_state(self) -> None:
+        self._attached.show(self.draft.attachments)
+        self.status.trimmed = self.chat.preferences.first_entry
+        self.status.catch_up()
+
+    def _leave_deleted_chat(self) -> None:
+        """Not even its system prompt goes on to the next one."""
+        self.open_chat(self._launch.new_chat())
+
+    def delete_for_good(self, delete: Callable[[], None]) -> None:
+        """Runs one of the deletions in `sessions/deletion.py`, and then wipes the file."""
+        try:
+            delete()
+        except StrataError as error:
+            self.tell(str(error), problem=True)
+        self._wipe_deleted(asyncio.get_running_loop().run_in_executor(None, self.store.wipe_deleted))
+        if self.store.was_deleted(self.chat):
+            self._leave_deleted_chat()
+
+    @work
+    async def _wipe_deleted(self, wiping: asyncio.Future[None]) -> None:
+        """It runs in the loop's executor, which the program waits for even if the user quits at once."""
+        try:
+            await asyncio.shield(wiping)
+        except StrataError as error:
+            self.tell(str(error), problem=True)
+
+    def _report(self, error: StrataError | OSError) -> None:
+        if isinstance(error, ChatDeletedError):
+            self.action_stop()
+            self.delete_for_good(partial(forget_cached, self.chat.cache_ids))
+        text = str(error)
+        if isinstance(error, ContextOverflowError):
+            detach = "/detach removes the attachments, " if self.draft.attachments else ""
+            text = f"{text.splitlines()[0]} Nothing was sent.\n{detach}{WAYS_TO_ROOM}"
+        self.history.note(text, problem=True)
 
     def _release_responder(self) -> None:
         responder, self.responder = self.responder, None
@@ -168,20 +198,15 @@ class ChatApp(App[None]):
                     raise still_busy
                 if said := await command.action(self, argument):
                     self.history.note(said)
-            elif self._answering:
+            elif self._answering or self.attaching:
                 self.composer.put(event.text)
-                raise still_busy
+                raise StrataError("Wait for the attachment, or press Esc to drop it.") if self.attaching else still_busy
             else:
-                self._send(event.text[1:] if event.text.startswith("//") else event.text)
+                text = event.text[1:] if event.text.startswith("//") else event.text
+                self.answer(self.draft.entries(self.chat, text), typed=event.text)
         except (StrataError, OSError) as error:
-            self.history.note(str(error), problem=True)
-
-    def _send(self, text: str) -> None:
-        entries = self.chat.entries
-        pictures = [*(entries[self.editing].pictures if self.editing is not None else ()), *self.pictures]
-        self.answer(
-            [*entries[: self.editing], Entry("user", "\n\n".join([*self.files, text]), pictures=pictures)], typed=text
-        )
+            self._report(error)
+        self._show_state()
 
     def answer(self, entries: list[Entry], *, typed: str | None = None) -> None:
         """Makes `entries` the chat, once the model has accepted them, and has it reply or go on with its reply."""
@@ -190,14 +215,20 @@ class ChatApp(App[None]):
 
     async def _answer(self, entries: list[Entry], typed: str | None) -> None:
         try:
-            await self._reply(entries, await self._start(entries), from_composer=typed is not None)
+            pending = await self._start(entries)
+            self.draft.stop_editing()
+            if typed is not None:
+                self.draft.remove(entries[-1].attachments)
+                typed = None  # it is in the chat now
+            self._saver.save(self.chat)
+            self._show_state()
+            await follow_reply(pending, self.history, self.status, partial(self._saver.save, self.chat, if_due=True))
+            self._saver.save(self.chat)
         except (StrataError, AbandonedError) as error:
             if typed is not None and not self.composer.text:
                 self.composer.put(typed)
-            first_line = str(error).partition("\n")[0]
-            full = isinstance(error, ContextOverflowError)
             if isinstance(error, StrataError):
-                self.history.note(f"{first_line} Nothing was sent.\n{_WAYS_ON}" if full else str(error), problem=True)
+                self._report(error)
         finally:
             self._pending, self._answering = None, False
             self.status.replying, self.status.task_shown = False, None
@@ -206,53 +237,28 @@ class ChatApp(App[None]):
     async def _start(self, entries: list[Entry]) -> PendingReply:
         while self._loading:
             await asyncio.sleep(SHORTEST_FRAME)
-        if not self.responder:
+        if not (responder := self.responder):
             raise StrataError("No model is loaded. /model picks one.")
-        last_message = max(index for index, entry in enumerate(entries) if entry.role == "user")
-        wishes = replace(self.chat.preferences, first_entry=min(self.chat.preferences.first_entry, last_message))
-        self._pending = PendingReply(self.responder, replace(self.chat, entries=entries, preferences=wishes).turn())
-        self._awaiting = ScreenReporter(self.status, self)
+        if self.store.was_deleted(self.chat):
+            raise ChatDeletedError
+        turn = self.chat.turn(entries, is_saved=not self._saver.is_failing)
+        self._pending, self._awaiting = PendingReply(responder, turn), ScreenReporter(self.status, self)
         await in_thread(partial(self._pending.start, self._awaiting))
-        self.chat.model, self.chat.preferences = self.responder.name, wishes
+        self.chat.begin_reply(entries, responder.name)
+        self.history.show(self.chat)
+        report_unsent_pictures(turn, responder, self.history.note)
         return self._pending
-
-    async def _reply(self, entries: list[Entry], pending: PendingReply, *, from_composer: bool) -> None:
-        self.chat.entries = entries = entries if entries[-1].role == "assistant" else [*entries, Entry("assistant")]
-        entries[-1].ending, self.editing = None, None
-        if from_composer:
-            self.pictures, self.files = [], []
-        self._saver.save(self.chat, len(entries) - 2)
-        fetching = asyncio.ensure_future(in_thread(pending.fetch))
-        self.history.show(entries)
-        view = self.history.last_reply()
-        assert view
-        view.live = self.status.replying = True
-        self.history.redraw(view)
-        meter, pace = Meter(self.status), Pace()
-        while view.live:
-            await asyncio.wait([fetching], timeout=pace.next_frame())
-            # A step that is under way can't be interrupted, so the screen doesn't wait for the engine to agree.
-            for event in pending.take() + [Finish(FinishReason.CANCELLED)] * pending.cancelled:
-                if view.live:
-                    view.entry.absorb(event)
-                    meter.note(event)
-                    view.live = not isinstance(event, Finish)
-            self.history.redraw(view)
-            self._saver.save(self.chat, len(entries) - 1, only_if_due=view.live)
-        if (finish := self.status.finish) and finish.reason is FinishReason.CONTEXT_FULL:
-            self.history.note(f"The context is full, so the reply was cut.\n{_WAYS_ON}", problem=True)
-        elif finish and finish.reason is FinishReason.FAILED:
-            self.history.note(str(finish.detail), problem=True)
 
     def action_stop(self) -> None:
         if self._pending:
             self._awaiting.abandoned = True
             self._pending.cancel()
-        elif self._loading:
-            self._loading.abandoned = True
-        elif self.editing is not None:
-            self.editing = None
+        elif waiting := self.attaching or self._loading:
+            waiting.abandoned = True
+        elif self.draft.is_editing:
+            self.draft.stop_editing()
             self.composer.put("")
+            self._show_state()
 
     def action_interrupt(self) -> None:
         if self.busy:

@@ -43,26 +43,31 @@ class Composer(TextArea):
             placeholder="Enter sends, Ctrl+J adds a line, / lists the commands", highlight_cursor_line=False
         )
         self.cursor_blink = False  # each blink is a repaint
-        self.sent: list[str] = []
+        self._sent: list[str] = []
         self._complete = complete
-        self._recalled = 0  # how far back in `sent`
+        self._recalled = 0  # how far back in `_sent`
         self._unsent = ""
 
     def put(self, text: str) -> None:
         self.load_text(printable(text))
         self.move_cursor(self.document.end)
 
+    def recall_only(self, messages: list[str]) -> None:
+        """Up and Down go through these, and nothing that was typed before."""
+        self._sent, self._recalled, self._unsent = messages, 0, ""
+
     def _recall(self, step: int) -> None:
-        if not 0 <= self._recalled + step <= len(self.sent):
+        if not 0 <= self._recalled + step <= len(self._sent):
             return
         self._unsent = self._unsent if self._recalled else self.text
         self._recalled += step
-        self.put(self.sent[-self._recalled] if self._recalled else self._unsent)
+        self.put(self._sent[-self._recalled] if self._recalled else self._unsent)
 
     def _submit(self) -> None:
         text = self.text
         if text.strip():
-            self.sent += [text] * (self.sent[-1:] != [text])
+            if self._sent[-1:] != [text]:
+                self._sent.append(text)
             self._recalled = 0
             self.put("")
             self.post_message(self.Submitted(text))

@@ -1,7 +1,7 @@
 """Screens that ask the user to choose."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual import work
@@ -21,9 +21,10 @@ from strata_cli.llama.parent.isolated import find_machine, quantize
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.sources import Source
 from strata_cli.planning.advice import Suggestion, Survey, best_suggestion, catalogue_suggestions
-from strata_cli.sessions.database import ChatStore
 from strata_cli.tui.composer import LineInput
 from strata_cli.tui.threads import in_thread
+
+_MOST_LISTED = 200
 
 
 def _option(identity: str, title: str, detail: str, *, disabled: bool = False) -> Option:
@@ -71,38 +72,61 @@ class _Chooser(ModalScreen[str | None]):
         self.dismiss(event.option.id)
 
 
-class ChatChooser(_Chooser):
+@dataclass(frozen=True)
+class Choice:
+    id: str
+    title: str
+    detail: str
+
+
+class SearchChooser(_Chooser):
+    """Lists what `search` finds for the text that is typed. It asks for one more than it shows."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+d", "delete", priority=True)]
 
-    def __init__(self, store: ChatStore, search: str) -> None:
-        super().__init__("Saved chats", "Search", "Enter: open    Ctrl+D: delete    Esc: back")
-        self._store, self._search = store, search
+    def __init__(
+        self,
+        title: str,
+        search: Callable[[str, int], Sequence[Choice]],
+        text: str = "",
+        *,
+        deletion: tuple[str, Callable[[str], None]] | None = None,
+    ) -> None:
+        """`deletion` is the question that Ctrl+D asks, and what a yes does."""
+        delete_key = "Ctrl+D: delete    " if deletion else ""
+        super().__init__(title, "Search", f"Enter: choose    {delete_key}Esc: back")
+        self._heading, self._search, self._deletion = title, search, deletion
+        self._searched = text
 
     def on_mount(self) -> None:
-        self._input.value = self._search
-        self.on_input_changed()
+        self._input.value = self._searched
+        self._list()
+
+    def _list(self) -> None:
+        self._searched = self._input.value
+        found = self._search(self._searched, _MOST_LISTED + 1)
+        more = f": the newest {_MOST_LISTED}. Search to find the others." if len(found) > _MOST_LISTED else ""
+        self._title.update(self._heading + more)
+        self._options.set_options(_option(each.id, each.title, each.detail) for each in found[:_MOST_LISTED])
+        self._options.action_first()
 
     def on_input_changed(self) -> None:
-        self._options.set_options(
-            _option(
-                chat.id, chat.title, f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(chat.updated))}, {chat.model}"
-            )
-            for chat in self._store.search(self._input.value)
-        )
-        self._options.action_first()
+        if self._input.value != self._searched:  # keys that came during a search share the next one
+            self._list()
 
     def on_input_submitted(self) -> None:
         self.dismiss(self._highlighted)
 
     @work
     async def action_delete(self) -> None:
-        identity, question = self._highlighted, Confirm("Delete this chat for good?")
-        if not identity:
+        identity = self._highlighted
+        if not identity or not self._deletion:
             return
-        agreed: bool = await self.app.push_screen_wait(question)
+        question, delete = self._deletion
+        agreed: bool = await self.app.push_screen_wait(Confirm(question))
         if agreed:
-            self._store.delete(identity)
-            self.on_input_changed()
+            delete(identity)
+            self._list()
 
 
 class ModelChooser(_Chooser):
@@ -135,8 +159,9 @@ class ModelChooser(_Chooser):
             return
         self._title.update("Choose a model")
         for suggestion in suggestions:
-            title = f"{suggestion.short_name}: " * bool(suggestion.short_name) + suggestion.reference
-            title += " (recommended)" * (suggestion is best_suggestion(suggestions))
+            title = ": ".join(filter(None, (suggestion.short_name, suggestion.reference)))
+            if suggestion is best_suggestion(suggestions):
+                title += " (recommended)"
             detail = (
                 f"download {suggestion.download}; {suggestion.placement}" if suggestion.runs else suggestion.placement
             )

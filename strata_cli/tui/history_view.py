@@ -4,9 +4,7 @@ It is one widget over a list of lines. With a widget for each message, Textual w
 new line of a reply, and take a good part of a core from the model.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from rich.segment import Segment
 from textual import events
@@ -15,7 +13,8 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from strata_cli.sessions.saved_chat import Entry
+from strata_cli.sessions.saved_chat import Chat
+from strata_cli.tui.layout import Layout
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.messages import Note, ReplyView, UserView, View
 
@@ -27,93 +26,122 @@ class HistoryView(ScrollView, can_focus=False):
 
     def __init__(self) -> None:
         super().__init__()
-        self.views: list[View] = []
-        self._starts: list[int] = []  # each view's first line, which is the gap above it
-        self._lines: list[Line] = []
-        self._finished = LRUCache[int, Strip](_KEPT_STRIPS)
+        self._messages = Layout()
+        self._painted = LRUCache[int, tuple[Line, Strip]](_KEPT_STRIPS)
         self._look: Look | None = None
         self._follows = True  # keeps the last line in sight
+        self._is_drawing = False
+
+    @property
+    def views(self) -> Sequence[View]:
+        return self._messages.views
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.on_resize())
 
     def on_resize(self) -> None:
         look = Look.of(self.app, self.scrollable_content_region.width - 4)
-        first = 0 if look != self._look else len(self.views)
+        if look != self._look:
+            self._messages.outdate(self.views)
         self._look = look
-        self._replace_from(first, self.views[first:])
+        self._painted.clear()
+        self._draw()
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
-        self._follows = new_value >= self.max_scroll_y
+        if not self._is_drawing:
+            self._follows = new_value >= self.max_scroll_y
+            self._draw()
 
     def on_click(self, event: events.Click) -> None:
-        """The first line of a reply is the title of its thinking."""
-        place = event.get_content_offset(self)
-        if place and (gap := self.scroll_offset.y + place.y - 1) in self._starts:
-            self.toggle_thinking(self.views[self._starts.index(gap)])
+        """Folds or unfolds a user's message, or a reply's thinking, whose title is its first line."""
+        offset = event.get_content_offset(self)
+        if not offset or self.scroll_offset.y + offset.y >= self._messages.height:
+            return
+        index, place = self._messages.locate(self.scroll_offset.y + offset.y)
+        view = self.views[index]
+        if isinstance(view, UserView):
+            view.unfolded, self._follows = not view.unfolded, False
+            self.redraw(view)
+        elif place == 1:
+            self.toggle_thinking(view)
 
     def toggle_thinking(self, view: View | None) -> None:
         if isinstance(view, ReplyView):
             view.toggle_thinking()
-            self._follows &= view is self.last_reply()
+            if view is not self.last_reply():
+                self._follows = False
             self.redraw(view)
 
     def note(self, text: str, *, problem: bool = False) -> None:
-        self._follows = True
         self._replace_from(len(self.views), [Note(text, problem=problem)])
 
     def clear(self) -> None:
         self._replace_from(0, [])
 
-    def show(self, entries: Sequence[Entry]) -> None:
-        """Keeps the views that already show the first of these, and drops all that comes after them."""
-        kept_views = kept_entries = 0
+    def show(self, chat: Chat) -> None:
+        """Keeps the views that already show its first entries, and drops all that comes after them."""
+        entries, kept_views, kept_entries = chat.entries, 0, 0
         for view in self.views:
             if kept_entries == len(entries) or view.entry not in (None, entries[kept_entries]):
                 break
-            kept_views, kept_entries = kept_views + 1, kept_entries + bool(view.entry)
+            kept_views += 1
+            if view.entry:
+                kept_entries += 1
         added = [UserView(entry) if entry.role == "user" else ReplyView(entry) for entry in entries[kept_entries:]]
-        self._follows = True
         self._replace_from(kept_views, added)
+        self.remark_on(chat)
+
+    def remark_on(self, chat: Chat) -> None:
+        """Marks where the chat forks, and where its trim ends."""
+        children, trimmed = chat.children(), chat.entries[: chat.preferences.first_entry]
+        for view in self.views:
+            if not view.entry:
+                continue
+            remarks, siblings = [], children[view.entry.parent]
+            if len(siblings) > 1:
+                remarks.append(f"Version {siblings.index(view.entry) + 1} of {len(siblings)}. /versions lists them.")
+            if trimmed and view.entry is trimmed[-1]:
+                remarks.append(f"── {chat.preferences.describe_trim()} /trim off sends them again.")
+            if view.remarks != tuple(remarks):
+                view.remarks = tuple(remarks)
+                self._messages.outdate([view])
+        self._draw()
 
     def last_reply(self) -> ReplyView | None:
         return next((view for view in reversed(self.views) if isinstance(view, ReplyView)), None)
 
     def redraw(self, view: View) -> None:
-        self._draw_from(self.views.index(view))
+        self._messages.outdate([view])
+        self._draw()
 
     def _replace_from(self, first: int, views: Sequence[View]) -> None:
-        self.views[first:] = views
-        self._finished.clear()
-        self._draw_from(first)
-        self.refresh()
+        self._messages.replace_from(first, views)
+        self._follows = True
+        self._draw()
 
-    def _draw_from(self, first: int) -> None:
+    def _draw(self) -> None:
+        """Renders what has come near the screen, and has Textual repaint only the lines that changed."""
         if not self._look:
             return
-        top = self._starts[first] if first < len(self._starts) else len(self._lines)
-        before = self._lines[top:]
-        del self._starts[first:], self._lines[top:]
-        for view in self.views[first:]:
-            self._starts.append(len(self._lines))
-            self._lines += [[], *view.lines(self._look)]
-        self.virtual_size = Size(0, len(self._lines))
-        if self._follows and self.scroll_y != self.max_scroll_y:
-            self.scroll_end(animate=False, immediate=True, force=True, x_axis=False)
-        for y, (old, new) in enumerate(zip_longest(before, self._lines[top:]), top):
-            if old is not new and old != new:
-                self._finished.discard(y)
+        rows = self.scrollable_content_region.height
+        top = self._messages.render_around(None if self._follows else self.scroll_offset.y, rows, self._look)
+        self._is_drawing = True
+        self.virtual_size = Size(0, self._messages.height)
+        if top != self.scroll_offset.y:
+            self.scroll_to(y=top, animate=False, immediate=True, force=True)
+        self._is_drawing = False
+        self._follows = top >= self.max_scroll_y
+        for y in range(top, top + rows):
+            if not self._is_painted(y):
                 self.refresh_line(y)
 
-    def _finish(self, y: int) -> Strip:
-        segments: Line = []
-        if self._look and y < len(self._lines):
-            index = bisect_right(self._starts, y) - 1
-            if y != self._starts[index]:
-                segments = [Segment(" "), self.views[index].margin(self._look), *self._lines[y]]
+    def _is_painted(self, y: int) -> bool:
+        return y in self._painted and self._painted[y][0] == self._messages.line(y)
+
+    def _paint(self, line: Line) -> Strip:
         style = self.rich_style
-        strip = Strip(Segment.apply_style(segments, style)).adjust_cell_length(self.size.width, style)
+        strip = Strip(Segment.apply_style(line, style)).adjust_cell_length(self.size.width, style)
         for line_filter in self.get_line_filters():
             strip = strip.apply_filter(line_filter, self.background_colors[1])
         return strip
@@ -122,7 +150,9 @@ class HistoryView(ScrollView, can_focus=False):
         """In place of Textual's, whose cache is by row on screen, and so is lost whenever the view scrolls."""
         strips = []
         for y in crop.translate(self.scroll_offset).line_range:
-            if y not in self._finished:
-                self._finished[y] = self._finish(y)
-            strips.append(self._finished[y].crop(crop.x, crop.right))
+            if not self._is_painted(y):
+                line = self._messages.line(y)
+                self._painted.discard(y)  # Textual's cache never replaces a value
+                self._painted[y] = (line, self._paint(line))
+            strips.append(self._painted[y][1].crop(crop.x, crop.right))
         return strips

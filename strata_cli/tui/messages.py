@@ -8,13 +8,12 @@ from rich.style import Style
 from rich.text import Text
 
 from strata_cli.base.text import printable
-from strata_cli.engine.types.events import FinishReason
-from strata_cli.sessions.endings import describe_ending
+from strata_cli.sessions.endings import describe_ending, is_whole
 from strata_cli.sessions.saved_chat import Entry
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.markdown.streaming import StreamedMarkdown
 
-_SHOWN_CHARACTERS = 4000  # of a user's message, which may hold a whole file
+_SHOWN_CHARACTERS = 4000  # of a user's message, until it is unfolded
 _SHOWN_THINKING = 1200  # at least this much of the end of the thinking, while it is being written
 _MARGIN = Segment("  ")
 
@@ -25,6 +24,7 @@ def _plain(text: str, look: Look, style: Style, *, pad: bool = False) -> list[Li
 
 class View(ABC):
     entry: Entry | None = None
+    remarks: tuple[str, ...] = ()  # on its place in the chat, shown below it
 
     def margin(self, look: Look) -> Segment:
         return _MARGIN
@@ -32,6 +32,12 @@ class View(ABC):
     @abstractmethod
     def lines(self, look: Look) -> list[Line]:
         """Without the margin, which is two cells wide."""
+
+    def whole_lines(self, look: Look) -> list[Line]:
+        """With the gap above it, the margin and the remarks."""
+        margin = [Segment(" "), self.margin(look)]
+        remarks = [line for remark in self.remarks for line in _plain(remark, look, look.warning)]
+        return [[], *([*margin, *line] for line in self.lines(look)), *([Segment("   "), *line] for line in remarks)]
 
 
 class Note(View):
@@ -49,16 +55,23 @@ class UserView(View):
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
+        self.unfolded = False
 
     def margin(self, look: Look) -> Segment:
         return Segment("▌ ", look.accent + look.panel)
 
     def lines(self, look: Look) -> list[Line]:
+        pieces = []
+        for attachment in self.entry.attachments:
+            if self.unfolded and isinstance(attachment.content, str):
+                pieces += [f"▼ {attachment.describe()}", attachment.content]
+            else:
+                pieces.append(f"▶ {attachment.describe()}")
         text = self.entry.text
-        if (hidden := len(text) - _SHOWN_CHARACTERS) > 0:
+        if not self.unfolded and (hidden := len(text) - _SHOWN_CHARACTERS) > 0:
             half = _SHOWN_CHARACTERS // 2
-            text = f"{text[:half]}\n… ({hidden:,} more characters, which the model does see) …\n{text[-half:]}"
-        return _plain("[picture]\n" * len(self.entry.pictures) + text, look, look.panel, pad=True)
+            text = f"{text[:half]}\n… ({hidden:,} more characters, which a click shows) …\n{text[-half:]}"
+        return _plain("\n".join([*pieces, text]), look, look.panel, pad=True)
 
 
 class ReplyView(View):
@@ -96,9 +109,10 @@ class ReplyView(View):
         if self.entry.reasoning:
             lines.append([Segment(f"{'▼' if self._shows_thinking else '▶'} Thinking", look.muted)])
             lines += self._thought_lines(look) if self._shows_thinking else []
-            lines += [[]] * bool(self.entry.text)
+            if self.entry.text:
+                lines.append([])
         lines += self._answer.lines(self.entry.text, look)
-        if not self.live and self.entry.ending not in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING):
+        if not self.live and not is_whole(self.entry.ending):
             ending = describe_ending(self.entry.ending).capitalize()
             lines += _plain(f"{ending}. /continue goes on, /retry starts over.", look, look.warning)
         return lines

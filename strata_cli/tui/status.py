@@ -19,6 +19,7 @@ class StatusLine(Static):
         super().__init__(markup=False)
         self.model = ""
         self.context = self.used = 0
+        self.trimmed = 0  # messages that are no longer sent
         self.speed = 0.0
         self.finish: Finish | None = None
         self.replying = False
@@ -26,7 +27,9 @@ class StatusLine(Static):
         self._text = ""
 
     def catch_up(self) -> None:
-        parts = [f"{self.speed:.1f} tok/s"] if self.speed else []
+        parts = [f"{self.trimmed:,} trimmed"] if self.trimmed else []
+        if self.speed:
+            parts.append(f"{self.speed:.1f} tok/s")
         if self.context:
             parts.append(f"context {self.used:,}/{self.context:,}")
         if self.finish and self.finish.expert_hit_rate is not None:
@@ -56,25 +59,26 @@ class ScreenReporter(Reporter):
         self._status, self._listener = status, listener
         self.abandoned = False
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises AbandonedError if the work should end."""
         if self.abandoned:
             raise AbandonedError
 
     def notice(self, text: str) -> None:
-        self._check()
+        self.check()
         self._listener.tell(text)
 
     def confirm(self, question: str) -> bool:
-        self._check()
+        self.check()
         return self._listener.ask(question).result()
 
     @contextmanager
     def task(self, description: str, total: float | None = None, *, in_bytes: bool = False) -> Iterator[Update]:
         def update(done: float) -> None:
-            self._check()
+            self.check()
             task.update(done)
 
-        self._check()
+        self.check()
         task = self._status.task_shown = TaskProgress(description, total, "bytes" if in_bytes else "")
         try:
             yield update

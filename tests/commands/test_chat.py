@@ -15,7 +15,7 @@ from tests.support.tiny import CHAIN
 
 def test_with_no_model_the_starter_answers_on_stratas_kernels(granite):
     home = granite.parents[2]
-    (home / "last-model").unlink(missing_ok=True)
+    (home / "pack-history.json").unlink(missing_ok=True)
     result = succeeds(
         "chat",
         "-p",

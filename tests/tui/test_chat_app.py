@@ -1,11 +1,9 @@
-import asyncio
-import functools
 import io
 import os
 import pty
 import select
 import subprocess
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import closing, suppress
 
 import pytest
 from PIL import Image
@@ -19,13 +17,14 @@ from strata_cli.clients.remote import RemoteResponder
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.planning.advice import Suggestion
 from strata_cli.sessions.database import ChatStore
-from strata_cli.sessions.responder import LocalResponder
+from strata_cli.sessions.launch import Launch
 from strata_cli.sessions.saved_chat import Chat, Entry
 from strata_cli.tui import app as app_module
 from strata_cli.tui import dialogs, monitor
-from strata_cli.tui.app import ChatApp, Launch
+from strata_cli.tui.app import ChatApp
 from strata_cli.tui.look import Look
 from strata_cli.tui.markdown.streaming import StreamedMarkdown
+from tests.support.chat_user import User, piloted
 from tests.support.program import STRATA, eventually, serving
 from tests.support.scripted import ScriptedLoader, ScriptedModel, hosting
 from tests.support.tiny import THINKING_CHATML
@@ -37,56 +36,6 @@ LISTS = (
 )
 
 pytestmark = pytest.mark.usefixtures("home")
-
-
-def piloted(test):
-    return functools.wraps(test)(lambda *arguments, **fixtures: asyncio.run(test(*arguments, **fixtures)))
-
-
-class User:
-    def __init__(self, pilot):
-        self.pilot, self.app = pilot, pilot.app
-
-    @property
-    def screen(self):
-        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
-
-    async def until(self, condition):
-        async with asyncio.timeout(30):
-            while not condition():
-                await asyncio.sleep(0.02)
-
-    async def sees(self, text):
-        try:
-            await self.until(lambda: text in self.screen)
-        except TimeoutError:
-            pytest.fail(f"{text!r} is not in:\n{self.screen}")
-        await self.pilot.pause()  # for the rest of the same change to be drawn
-
-    async def send(self, text, wait=True):
-        self.app.composer.put(text)
-        await self.pilot.press("enter")
-        await self.pilot.pause()
-        await self.until(lambda: not (wait and self.app.busy))
-        await self.pilot.pause()
-
-    @property
-    def texts(self):
-        return [entry.text for entry in self.app.chat.entries]
-
-
-@pytest.fixture
-def chatting(monkeypatch):
-    @asynccontextmanager
-    async def start(*script, size=(100, 40), resume=False, **model_options):
-        model = ScriptedModel(*script, **model_options)
-        monkeypatch.setattr(app_module, "open_responder", lambda *_: LocalResponder(model))
-        async with ChatApp(Launch("scripted", EngineOptions(), resume=resume)).run_test(size=size) as pilot:
-            user = User(pilot)
-            await user.until(lambda: user.app.responder)
-            yield user, model.engine
-
-    return start
 
 
 @piloted
@@ -242,8 +191,8 @@ async def test_attaching_a_file_and_a_picture(chatting, tmp_path):
         for text in (f"/attach '{tmp_path}/photo.png'", "Look", "Again"):
             await user.send(text)
         assert (
-            "<picture>notes.txt:\n````\nline ```\n````\n\nLook" in engine.prompts[0]
-            and engine.prompts[1].count("<picture>") == 1
+            "<picture>notes.txt:\n````\nline ```\n````\n\nLook" in engine.prompts[-2]
+            and engine.prompts[-1].count("<picture>") == 1
         )
 
 

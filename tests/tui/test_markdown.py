@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.style import Style
 
 from strata_cli.tui.look import Look
+from strata_cli.tui.markdown import streaming
+from strata_cli.tui.markdown.parser import parse
 from strata_cli.tui.markdown.streaming import StreamedMarkdown
 
 CONSOLE = Console(color_system="truecolor")
@@ -99,3 +101,15 @@ def test_a_table_wraps_its_cells_and_is_stacked_when_it_cannot_fit():
         "b           2 | 3",
     ]
     assert shown(table, 14) == ["Name: ", "abcdefghijklmn", "Size: 1", "", "Name: b", "Size: 2 | 3"]
+
+
+def test_a_frame_of_a_long_table_renders_only_its_last_rows(monkeypatch):
+    rows = [f"| {number} | {'word ' * (number % 7)}|\n" for number in range(300)]
+    text = "Intro\n\n| N | Text |\n|--:|---|\n" + "".join(rows) + "\nAfter\n\n| a |\n|---|\n| b |\n\nEnd\n\n."
+    whole, parsed = StreamedMarkdown().lines(text, look(40)), []
+    monkeypatch.setattr(streaming, "parse", lambda source: parsed.append(source.count("\n")) or parse(source))
+    streamed = StreamedMarkdown()
+    for end in range(0, len(text), 97):
+        streamed.lines(text[:end], look(40))
+    assert streamed.lines(text, look(40)) == whole and max(parsed) < 60
+    assert re.findall(r"\d+", "\n".join(shown(text))) == [str(number) for number in range(300)]

@@ -1,6 +1,7 @@
 """Markdown that grows as a reply streams. It keeps its lines, and renders only the last block again."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from markdown_it.token import Token
 
@@ -11,6 +12,17 @@ from strata_cli.tui.markdown.parser import parse
 
 # A long code block is highlighted in pieces, so that its end costs no more than its start.
 _SHORTEST_PIECE, _LONGEST_PIECE = 8, 48  # lines
+_CONTINUED = "continued"
+_TABLE_ROWS = 40  # after which the header is repeated, so that more rows can't change the widths of those before
+
+
+def _table_pieces(table: list[Token]) -> Iterator[list[Token]]:
+    """Tables with the same header. Each but the first is mapped to the source's line that has its first row."""
+    header, *bodies = split_blocks(table[1:-1])
+    rows = [row for body in bodies for row in split_blocks(body[1:-1])]
+    for start in range(0, max(len(rows), 1), _TABLE_ROWS):
+        opening = table[0].copy(map=rows[start][0].map, info=_CONTINUED) if start else table[0]
+        yield [opening, *header, *(token for row in rows[start : start + _TABLE_ROWS] for token in row), table[-1]]
 
 
 def _blocks(text: str) -> Iterator[list[Token]]:
@@ -18,6 +30,8 @@ def _blocks(text: str) -> Iterator[list[Token]]:
     for block in split_blocks(parse(text)):
         if block[0].type.endswith("list_open"):
             yield from split_blocks(block[1:-1])
+        elif block[0].type == "table_open":
+            yield from _table_pieces(block)
         else:
             yield block
 
@@ -32,18 +46,27 @@ def _pieces(code: str) -> Iterator[str]:
             start = end
 
 
+@dataclass(frozen=True)
+class _Settled:
+    """How much of the start more text can't change."""
+
+    source_lines: int = 0
+    rendered_lines: int = 0
+    table_header: tuple[str, ...] = ()  # the source's two lines, if what follows goes on with a table
+
+
 class StreamedMarkdown:
     def __init__(self) -> None:
         self._text = ""
         self._look: Look | None = None
         self._lines: list[Line] = []
-        self._settled = (0, 0)  # the source's lines, and the rendered lines, that more text can't change
+        self._settled = _Settled()
         self._highlighted: dict[tuple[str, str], list[Line]] = {}
 
     def lines(self, text: str, look: Look) -> list[Line]:
         if (text, look) != (self._text, self._look):
             if look != self._look or not text.startswith(self._text):
-                self._settled, self._highlighted = (0, 0), {}
+                self._settled, self._highlighted = _Settled(), {}
             self._text, self._look = text, look
             self._render_tail(look)
         return self._lines
@@ -58,14 +81,19 @@ class StreamedMarkdown:
         return lines + code_lines(last, fence.info, look)
 
     def _render_tail(self, look: Look) -> None:
-        first_source, first_rendered = self._settled
-        del self._lines[first_rendered:]
-        source = printable(self._text).split("\n")
-        for tokens in _blocks("\n".join(source[first_source:])):
+        del self._lines[self._settled.rendered_lines :]
+        source, header = printable(self._text).split("\n"), self._settled.table_header
+        first = self._settled.source_lines - len(header)
+        source[first : first + len(header)] = header
+        for tokens in _blocks("\n".join(source[first:])):
             opening = tokens[0]
-            line = first_source + (opening.map or [0])[0]
-            if line < len(source) - 2:  # until its first two lines are whole, a block may yet join the one before it
-                self._settled = (line, len(self._lines))
+            line = first + (opening.map or [0])[0]
+            is_continued = opening.type == "table_open" and opening.info == _CONTINUED
+            if not is_continued:
+                header = tuple(source[line : line + 2])
+            # Until its first two lines are whole, a block may yet join the one before it.
+            if self._settled.source_lines < line < len(source) - 2:
+                self._settled = _Settled(line, len(self._lines), header if is_continued else ())
             is_tight_item = opening.type == "list_item_open" and source[line - 1].strip()
             if self._lines and not is_tight_item:
                 self._lines.append([])

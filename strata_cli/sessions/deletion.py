@@ -1,0 +1,34 @@
+"""Deleting every copy of a chat, or of one of its versions. The caller ends with `ChatStore.wipe_deleted`."""
+
+from collections.abc import Iterable
+
+from strata_cli.base.errors import StrataError
+from strata_cli.engine.kv.deletion import forget_chat
+from strata_cli.sessions.database import ChatStore
+from strata_cli.sessions.saved_chat import Chat, Entry
+
+
+def forget_cached(cache_ids: Iterable[str]) -> None:
+    """Deletes a chat from the prefix cache, on disk and in every running engine."""
+    for identity in cache_ids:
+        forget_chat(identity)
+
+
+def delete_chat(store: ChatStore, identity: str) -> None:
+    """The cache goes first: if the program dies in between, the chat is still listed, and can be deleted again."""
+    try:
+        forget_cached(store.cache_ids(identity))
+    finally:
+        store.delete(identity)
+
+
+def delete_version(store: ChatStore, chat: Chat, last: Entry) -> None:
+    """The cache can't tell one version from another, so the next message reads the whole chat again."""
+    identity = chat.id
+    chat.drop_version(last)
+    try:
+        forget_cached(chat.cache_ids)
+    finally:
+        store.save(chat, rewrite=True)
+    if chat.id != identity:
+        raise StrataError("This chat was also continued elsewhere, and that copy still has the version. See /chats.")

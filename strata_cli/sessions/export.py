@@ -1,0 +1,42 @@
+"""A chat as a Markdown file."""
+
+from pathlib import Path
+
+from strata_cli.base.errors import StrataError
+from strata_cli.base.files import write_atomically
+from strata_cli.base.text import encodable
+from strata_cli.sessions.endings import describe_ending, is_whole
+from strata_cli.sessions.saved_chat import Chat
+
+
+def chat_markdown(chat: Chat) -> str:
+    sections = [f"# {chat.title}"]
+    if chat.preferences.system:
+        sections += ["## System", chat.preferences.system]
+    for count, entry in enumerate(chat.entries, 1):
+        sections.append(f"## {entry.author}")
+        for attachment in entry.attachments:
+            sent = attachment.as_sent()
+            sections.append(sent if isinstance(sent, str) else f"*({attachment.describe()}, not exported)*")
+        if entry.reasoning:
+            sections.append("\n".join(f"> {line}".rstrip() for line in entry.reasoning.split("\n")))
+        sections.append(entry.text)
+        if entry.role == "assistant" and not is_whole(entry.ending):
+            sections.append(f"*({describe_ending(entry.ending)})*")
+        if count == chat.preferences.first_entry:
+            sections.append(f"*({chat.preferences.describe_trim()})*")
+    return encodable("\n\n".join(sections) + "\n")
+
+
+def export_chat(chat: Chat, path: Path) -> None:
+    """Only to a new file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.touch(exist_ok=False)  # takes the name in one step, and follows no link
+    except FileExistsError:
+        raise StrataError(f"{path} already exists. Use /export with another name.") from None
+    try:
+        write_atomically(path, chat_markdown(chat))
+    except OSError:
+        path.unlink()
+        raise
