@@ -15,6 +15,9 @@ class AgentName(StrEnum):
     CLAUDE_CODE = "claude-code"
     CODEX = "codex"
     OPENCODE = "opencode"
+    PI = "pi"
+    QWEN_CODE = "qwen-code"
+    AIDER = "aider"
 
 
 class LaunchCommand(TyperCommand):
@@ -32,7 +35,7 @@ class LaunchCommand(TyperCommand):
 @with_options
 def launch(
     context: typer.Context,
-    name: Annotated[AgentName, typer.Argument(metavar="claude-code|codex|opencode", case_sensitive=False)],
+    name: Annotated[AgentName, typer.Argument(metavar="|".join(AgentName), case_sensitive=False)],
     model: ModelArgument = None,
     *,
     server: ServerOptions,
@@ -43,13 +46,16 @@ def launch(
     from strata_cli.commands.agent_server import server_for_agent
     from strata_cli.commands.terminal import TerminalReporter
 
-    agent, reporter = AGENTS[name], TerminalReporter()
-    agent.find()  # before the wait for a model
+    agent, arguments, reporter = AGENTS[name], context.meta[_AGENT_ARGUMENTS], TerminalReporter()
+    agent.find()  # both before the wait for a model
+    agent.check_arguments(arguments)
     running, why_short = server_for_agent(agent, model, engine, server, reporter)
     reporter.note(f"{running.model} is served at {running.url}, until `strata stop`.")
-    if shortfall := agent.shortfall(running):
-        reporter.notice(f"{shortfall}\n{why_short}")
-        # The agent's own screen would hide the warning.
-        if sys.stdin and sys.stdin.isatty() and not engine.max_context and not reporter.confirm("Start it anyway?"):
-            raise typer.Exit(1)
-    raise typer.Exit(agent.run(running, context.meta[_AGENT_ARGUMENTS]))
+    with agent.prepared(running, arguments) as run_agent:
+        if shortfall := agent.shortfall(running):
+            reporter.notice(f"{shortfall}\n{why_short}")
+            # The agent's own screen would hide the warning.
+            can_ask = sys.stdin and sys.stdin.isatty()
+            if can_ask and not engine.max_context and not reporter.confirm("Start it anyway?"):
+                raise typer.Exit(1)
+        raise typer.Exit(run_agent())

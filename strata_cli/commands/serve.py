@@ -14,9 +14,16 @@ def warn_if_exposed(server: ServerOptions, reporter: Reporter) -> None:
         risk = (
             "Traffic, the key included, is not encrypted."
             if server.api_key
-            else "Anyone who can reach it can use it: set --api-key."
+            else "Anyone who can reach it can use it, since it has no key."
         )
         reporter.notice(f"Warning: listening on {server.host}, beyond this machine. {risk}")
+
+
+def show_addresses(host: str, port: int, reporter: Reporter) -> None:
+    from strata_cli.base.addresses import urls_from_elsewhere
+
+    for url, interface in urls_from_elsewhere(host, port).items():
+        reporter.notice(f"From another machine or a container, the address is {url} (on {interface}).")
 
 
 @with_options
@@ -40,8 +47,10 @@ def serve(
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         if not background:
+            show_addresses(listener.getsockname()[0], listener.getsockname()[1], reporter)
             run.serve(PackSource(spec, engine, start_model), listener, server, TerminalReporter(bars_only=True))
             return
     running = start_in_background(spec.folder, engine, server, reporter)
     print(f"Serving {running.model} at {running.url}")
+    show_addresses(running.host, running.port, reporter)
     reporter.note(f"Log: {running.log}\n`strata logs -f` follows it, and `strata stop` stops the server.")

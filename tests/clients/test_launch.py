@@ -5,20 +5,22 @@ import os
 import signal
 import socket
 import sys
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from strata_cli.base.addresses import urls_from_elsewhere
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
-from strata_cli.clients.agents.catalogue import AGENTS
+from strata_cli.clients.agents.catalogue import AGENTS, CONNECTIONS
 from strata_cli.clients.registry import RunningServer, registered, running_servers, stop_server
 from strata_cli.commands import agent_server
-from strata_cli.commands.connect import Client, _settings
-from tests.support.program import fails, start, strata
+from strata_cli.commands.connect import Client
+from strata_cli.commands.launch import AgentName
+from tests.support.program import fails, serving, start, strata
 
 SERVER = RunningServer(
     pid=os.getpid(),
@@ -28,13 +30,15 @@ SERVER = RunningServer(
     parallel=4,
     sees_pictures=False,
     api_key="s3cret",
-    log=None,
+    log="",
+    saves_conversations=False,
 )
 STAND_IN = """
 import json, os, sys, time
 files = {word: open(word).read() for word in sys.argv[1:] if os.path.isfile(word)}
 print(json.dumps({"arguments": sys.argv[1:], "variables": dict(os.environ), "files": files}), flush=True)
-time.sleep(60 * ("wait" in sys.argv))
+if "wait" in sys.argv:
+    time.sleep(60)
 sys.exit(7)
 """
 
@@ -46,35 +50,30 @@ def agents(tmp_path, home, monkeypatch):
         (folder / agent.program).write_text(f"#!{sys.executable}{STAND_IN}")
         (folder / agent.program).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
+    monkeypatch.delenv("NO_PROXY", raising=False)
 
 
-def test_claude_code_keeps_its_prompts_and_never_sends_the_users_own_key(tmp_path):
-    arguments, variables = AGENTS["claude-code"].invocation(SERVER, tmp_path, ["-p", "Hi"])
-    settings = json.loads(Path(arguments[1]).read_text())
-    assert arguments[::2] == ["--settings", "-p"] and settings["env"] == variables
-    assert settings["permissions"]["defaultMode"] == "default" and "allow" not in settings["permissions"]
-    assert (variables["ANTHROPIC_AUTH_TOKEN"], variables["ANTHROPIC_API_KEY"]) == ("s3cret", "")
-    assert (variables["ANTHROPIC_BASE_URL"], variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == (SERVER.url, "65536")
-    assert json.loads(_settings(Client.CLAUDE_CODE, SERVER)[1]) == settings
+def test_the_commands_offer_every_client():
+    assert list(AgentName) == list(AGENTS) and list(Client) == list(CONNECTIONS)
 
 
-def test_codex_gets_metadata_with_apply_patch_and_no_key_on_its_command_line(tmp_path, home):
-    arguments, variables = AGENTS["codex"].invocation(SERVER, tmp_path / 'Zoë\'s "𝓯older"', ["exec"])
-    assert set(arguments[:-1:2]) == {"-c"} and arguments[-1] == "exec" and "s3cret" not in str(arguments)
-    launched, printed = tomllib.loads("\n".join(arguments[1::2])), tomllib.loads(_settings(Client.CODEX, SERVER)[1])
-    assert variables[launched["model_providers"]["strata"]["env_key"]] == "s3cret"
-    assert printed["model_providers"]["strata"]["http_headers"] == {"Authorization": "Bearer s3cret"}
-    for settings in (launched, printed):
-        (model,) = json.loads(Path(settings["model_catalog_json"]).read_text())["models"]
-        assert (model["slug"], model["context_window"]) == (settings["model"], 65_536)
-        assert (model["apply_patch_tool_type"], model["input_modalities"]) == ("freeform", ["text"])
-
-
-def test_opencode_sends_even_its_titles_to_the_server(tmp_path):
-    settings = json.loads(AGENTS["opencode"].invocation(SERVER, tmp_path, [])[1]["OPENCODE_CONFIG_CONTENT"])
-    assert settings["model"] == settings["small_model"] == "strata/mine"
-    assert settings["provider"]["strata"]["models"]["mine"]["limit"]["context"] == 65_536
-    assert json.loads(_settings(Client.OPENCODE, SERVER)[1]) == settings
+@pytest.mark.parametrize(
+    ("running", "engine", "key", "reason"),
+    [
+        ({"api_key": None}, {}, "s3cret", "has no API key"),
+        ({}, {}, "another", "has another API key"),
+        ({"saves_conversations": True}, {"disk_cache_gib": 0}, None, "saves conversations"),
+        ({"version": "0.0.1"}, {}, None, "must be restarted"),
+    ],
+)
+def test_does_not_settle_for_a_server_without_what_was_asked_for(home, running, engine, key, reason):
+    asked = None, EngineOptions(**engine), ServerOptions(api_key=key)
+    with registered(replace(SERVER, **running)):
+        with pytest.raises(StrataError, match=reason):
+            agent_server._reusable(*asked)
+        with registered(fit := replace(SERVER, url="http://127.0.0.1:10", api_key=key)):
+            assert agent_server._reusable(*asked) == fit
 
 
 @pytest.mark.parametrize(
@@ -143,11 +142,35 @@ def test_starts_a_server_then_reuses_it_with_a_larger_context(agents, tiny):
         assert variables["ANTHROPIC_BASE_URL"] == server.url
         assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(server.context)
         assert "Claude Code needs a context of 65,536" in result.stderr
+        assert "s3cret" not in str([json.loads(result.stdout)["arguments"], psutil.Process(server.pid).cmdline()])
         return server
 
     try:
-        first, second = launch(tiny, "--port", 0, "--max-context", 512), launch()
+        first, second = launch(tiny, "--port", 0, "--max-context", 512, "--api-key", "s3cret"), launch()
+        assert first.api_key == "s3cret"
         assert first.pid == second.pid and first.context == 512 < second.context
     finally:
         for server in running_servers():
             stop_server(server)
+
+
+def test_a_server_on_all_addresses_names_those_that_other_machines_can_use(monkeypatch):
+    addresses = {"lo": ["127.0.0.1", "::1"], "wifi": ["192.168.1.5", "fe80::1%wifi", "fd00::5"], "wire": ["10.0.0.2"]}
+    entries = {
+        name: [SimpleNamespace(family=socket.AF_INET6 if ":" in a else socket.AF_INET, address=a) for a in listed]
+        for name, listed in addresses.items()
+    }
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: entries)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "wire") for n in addresses})
+    assert urls_from_elsewhere("0.0.0.0", 80) == {"http://192.168.1.5:80": "wifi"}
+    assert urls_from_elsewhere("::", 80) == {"http://[fd00::5]:80": "wifi"}
+    assert urls_from_elsewhere("127.0.0.1", 80) == {}
+
+
+@pytest.mark.slow
+def test_a_background_server_is_open_to_other_machines_only_if_that_is_said_outright(home, tiny):
+    assert "--no-api-key" in fails("serve", tiny, "--background", "--port", 0, "--host", "0.0.0.0")
+    with serving(tiny, "--host", "0.0.0.0", "--no-api-key") as server:
+        assert (server.record.host, server.record.api_key) == ("0.0.0.0", None)
+        said = strata("connect", "zed").stderr
+        assert all(url in said for url in urls_from_elsewhere("0.0.0.0", server.record.port))

@@ -5,34 +5,50 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from strata_cli.base.errors import StrataError
+from strata_cli.clients.agents.arguments import find_any
+from strata_cli.clients.agents.settings import without_proxy
 from strata_cli.clients.registry import RunningServer
 
 WANTED_CONTEXT = 65_536
 
-Invocation = tuple[list[str], dict[str, str]]  # arguments, and variables to add
+
+@dataclass(frozen=True)
+class Invocation:
+    arguments: list[str]
+    variables: dict[str, str]  # added to the user's; an empty one is removed
 
 
 @dataclass(frozen=True)
 class Agent:
     title: str
     program: str
-    package: str  # on npm
+    install: str  # the command
     least_context: int
+    # Is given the server, a private folder that lasts while the agent runs, and the user's arguments.
+    # Raises StrataError if it can't be sure that the prompts go to that server.
     invocation: Callable[[RunningServer, Path, Sequence[str]], Invocation]
+    refused: tuple[str, ...] = ()  # flags and subcommands that hand the work to another model or process
 
     def find(self) -> str:
         if path := shutil.which(self.program):
             return path
         raise StrataError(
             f"{self.title} is not installed: there is no `{self.program}` on the PATH.\n"
-            f"Install it with `npm install -g {self.package}`."
+            f"Install it with `{self.install}`."
         )
+
+    def check_arguments(self, arguments: Sequence[str]) -> None:
+        if word := find_any(arguments, self.refused):
+            raise StrataError(
+                f"With `{word}`, {self.title} might send prompts somewhere other than Strata.\n"
+                f"Leave it out, or run `{self.program}` yourself."
+            )
 
     def shortfall(self, server: RunningServer) -> str:
         """What to say if the server's context is too small, and otherwise nothing."""
@@ -43,16 +59,19 @@ class Agent:
             f"{server.context:,}. With less, it compacts its history over and over, or can't start."
         )
 
-    def run(self, server: RunningServer, arguments: Sequence[str]) -> int:
-        """Returns the agent's exit status, as a shell would give it."""
+    @contextmanager
+    def prepared(self, server: RunningServer, arguments: Sequence[str]) -> Iterator[Callable[[], int]]:
+        """Yields a function that runs the agent, and returns its exit status as a shell would give it."""
+        self.check_arguments(arguments)
         with tempfile.TemporaryDirectory(prefix="strata-launch-") as folder:
-            words, variables = self.invocation(server, Path(folder), arguments)
-            return _run_in_foreground([self.find(), *words], {**os.environ, **_without_proxy(server), **variables})
+            invocation = self.invocation(server, Path(folder), arguments)
+            environment = environment_with(without_proxy(server) | invocation.variables)
+            yield lambda: _run_in_foreground([self.find(), *invocation.arguments], environment)
 
 
-def _without_proxy(server: RunningServer) -> dict[str, str]:
-    hosts = filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), urlsplit(server.url).hostname))
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
+def environment_with(variables: dict[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if name not in variables}
+    return kept | {name: value for name, value in variables.items() if value}
 
 
 def _run_in_foreground(command: list[str], environment: dict[str, str]) -> int:

@@ -1,16 +1,29 @@
-"""Codex."""
+"""Codex. Its `-c` flags outrank the user's config, profiles and projects. See codex_config.py for what they don't."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from strata_cli.base.errors import StrataError
 from strata_cli.base.files import write_atomically
 from strata_cli.clients.agents.agent import Agent, Invocation
-from strata_cli.clients.agents.settings import TIMEOUT_MS, api_key, modalities, reply_room
+from strata_cli.clients.agents.arguments import take_flag
+from strata_cli.clients.agents.codex_config import ROUTING_KEYS, refuse_what_outranks_flags
+from strata_cli.clients.agents.settings import (
+    KEY_VARIABLE,
+    LAUNCH_KEY_VARIABLE,
+    TIMEOUT_MS,
+    Connection,
+    api_key,
+    keep_file,
+    modalities,
+    reply_room,
+)
 from strata_cli.clients.registry import RunningServer
 
-_CODEX_KEY_VARIABLE = "STRATA_CODEX_KEY"
+_CATALOGUE_START = re.compile(rb'\{\s*"models": \[\s*\{\s*"slug": [^{}]*"description": "Served by Strata"')
 
 # A model in Codex's catalogue brings its own instructions. Only OpenAI's models have been trained on the patch format.
 _CODEX_INSTRUCTIONS = """\
@@ -63,9 +76,13 @@ def _codex_model(server: RunningServer) -> dict[str, Any]:
     }
 
 
-def codex_settings(server: RunningServer, catalogue: Path) -> dict[str, Any]:
-    """By dotted key. Writes the model's metadata to `catalogue`, since Codex takes that only as a file."""
-    write_atomically(catalogue, json.dumps({"models": [_codex_model(server)]}, indent=2))
+def _catalogue(server: RunningServer) -> str:
+    """Codex takes a model's metadata only as a file."""
+    return json.dumps({"models": [_codex_model(server)]}, indent=2)
+
+
+def _settings(server: RunningServer, catalogue: Path) -> dict[str, Any]:
+    """By dotted key."""
     return {
         "model": server.model,
         "model_provider": "strata",
@@ -75,6 +92,9 @@ def codex_settings(server: RunningServer, catalogue: Path) -> dict[str, Any]:
         "web_search": "disabled",
         "check_for_update_on_startup": False,
         "analytics.enabled": False,
+        "approvals_reviewer": "user",  # automatic review would leave the judging of commands to the local model
+        "otel.exporter": "none",  # its events hold prompts, commands and their output
+        "otel.trace_exporter": "none",
         "model_providers.strata.name": "Strata",
         "model_providers.strata.base_url": f"{server.url}/v1",
         "model_providers.strata.wire_api": "responses",
@@ -82,17 +102,47 @@ def codex_settings(server: RunningServer, catalogue: Path) -> dict[str, Any]:
     }
 
 
-def toml_lines(settings: dict[str, Any]) -> list[str]:
+def _toml_lines(settings: dict[str, Any]) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
 
 
+def connection(server: RunningServer) -> Connection:
+    catalogue = keep_file(
+        "codex", f"{server.model}.json", _catalogue(server), lambda start: bool(_CATALOGUE_START.match(start))
+    )
+    settings = _settings(server, catalogue)
+    if server.api_key:
+        settings["model_providers.strata.env_key"] = KEY_VARIABLE
+    return Connection(
+        "Put this at the top of ~/.codex/config.toml, in place of any settings of the same names:",
+        "\n".join(_toml_lines(settings)),
+    )
+
+
 def _invocation(server: RunningServer, folder: Path, arguments: Sequence[str]) -> Invocation:
-    settings = codex_settings(server, folder / "models.json") | {
-        "model_providers.strata.env_key": _CODEX_KEY_VARIABLE,  # other users could read a key on the command line
+    # All go before the subcommand: in some versions, any that follow it take the place of those before it.
+    overrides, arguments = take_flag(arguments, "--config", "-c")
+    for override in overrides:
+        if (key := re.split("[.=]", override)[0].strip(" \t\"'")) in (*ROUTING_KEYS, "profile", "profiles"):
+            raise StrataError(
+                f"With `-c {key}`, Codex might send prompts somewhere other than Strata.\n"
+                "Leave it out, or run `codex` yourself."
+            )
+    refuse_what_outranks_flags(server, arguments, overrides)
+    write_atomically(catalogue := folder / "models.json", _catalogue(server))
+    settings = _settings(server, catalogue) | {
+        "model_providers.strata.env_key": LAUNCH_KEY_VARIABLE,  # other users could read a key on the command line
         "features.daemon_auto_start": False,  # its shared daemon can't take these settings, and it would say so
     }
-    flags = [word for line in toml_lines(settings) for word in ("-c", line)]
-    return [*flags, *arguments], {_CODEX_KEY_VARIABLE: api_key(server)}
+    flags = [word for line in (*_toml_lines(settings), *overrides) for word in ("-c", line)]
+    return Invocation([*flags, *arguments], {LAUNCH_KEY_VARIABLE: api_key(server)})
 
 
-CODEX = Agent("Codex", "codex", "@openai/codex", 32_768, _invocation)
+CODEX = Agent(
+    title="Codex",
+    program="codex",
+    install="npm install -g @openai/codex",
+    least_context=32_768,
+    invocation=_invocation,
+    refused=("--oss", "--local-provider", "--remote", "--cloud", "cloud", "remote-control", "agents", "queue"),
+)
