@@ -14,9 +14,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import IO, Any, NoReturn, cast
+from typing import IO, Any, NoReturn, TypeVar, cast
 
 from strata_cli.base.errors import StrataError
+
+Result = TypeVar("Result")
 
 _DYING_SECONDS = 30
 _ENVIRONMENT = {
@@ -121,7 +123,7 @@ def leave(status: int = 0) -> NoReturn:
     os._exit(status)
 
 
-def or_leave(parent: Channel, work: Callable[[], None]) -> None:
+def or_leave(parent: Channel, work: Callable[[], Result]) -> Result:
     """For each of a child's threads. Any failure ends the process, and the parent is told why."""
     try:
         return work()

@@ -172,7 +172,9 @@ class ServerOptions:
     port: int = option(8080, "Server", "N", "The port to listen on; 0 picks a free one.", ge=0, le=65_535)
     api_key: str | None = option(None, "Server", "K", "Require this key of every request.", _api_key)
     no_api_key: bool = option(False, "Server", "", "Allow a server with no key to listen beyond this machine.")
-    queue: int = option(64, "Server", "N", "Requests that may wait their turn before more get 429.", ge=0, le=100_000)
+    queue: int | None = option(
+        None, "Server", "N", "Sequences that may wait before more get 429; else memory decides.", ge=0, le=100_000
+    )
     allow_origin: str | None = option(
         None, "Server", "URL[,...]", "Web pages on other hosts that may call the server.", _origins
     )

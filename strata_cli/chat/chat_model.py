@@ -46,9 +46,13 @@ class ChatModel:
         self.name = spec.name
         self.engine = Engine(spec, reporter)
         info = self.engine.info
-        self.prompter = Prompter(Template(source, info.bos_text, info.eos_text), info.special_tokens)
-        for notice in (*info.notices, *self.prompter.notices):
-            reporter.notice(notice)
+        try:
+            self.prompter = Prompter(Template(source, info.bos_text, info.eos_text), info.special_tokens)
+            for notice in (*info.notices, *self.prompter.notices):
+                reporter.notice(notice)
+        except BaseException:
+            self.engine.close()
+            raise
 
     def _as_seen(self, turn: Turn) -> Turn:
         return with_writable_names(prepare_turn(turn, sees_pictures=self.engine.info.sees_pictures))

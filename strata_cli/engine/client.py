@@ -2,6 +2,9 @@
 
 ggml aborts its process on a GPU, RPC or mapped-file error, and a driver or a drive can hang it. Here either fails the
 open requests with the reason, and the next request starts the model again.
+
+An engine is of one set of files. Once any of them has changed it refuses all work, since its mapped weights may be part
+old and part new, and a child that starts again would read the new ones.
 """
 
 import itertools
@@ -9,13 +12,16 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from strata_cli.base.cancellation import stop_if_cancelled
 from strata_cli.base.errors import ContextOverflowError, EngineError, RequestError
 from strata_cli.base.pictures import Picture
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import encodable
-from strata_cli.engine.process import EngineProcess, SelfCheckCrashError, Sink
+from strata_cli.engine.connection import UNRESPONSIVE_SECONDS
+from strata_cli.engine.process import EngineProcess, ModelChangedError, SelfCheckCrashError, Sink
 from strata_cli.engine.tokenizer_client import TokenizerClient
 from strata_cli.engine.types.messages import (
     AskStatus,
@@ -32,14 +38,7 @@ from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 _ALWAYS_COUNTED_CHARACTERS = 2 * 10**6
 _STATUS_SECONDS = 1
-_LEAST_TOKENIZER_PATIENCE = 120  # seconds. It has no steps to show its progress by.
-_UNRESPONSIVE_SECONDS = 5
-
-
-def _start(spec: ModelSpec, reporter: Reporter) -> EngineProcess:
-    with suppress(SelfCheckCrashError):
-        return EngineProcess(spec, reporter)
-    return EngineProcess(spec, reporter)
+_LEAST_PICTURE_PATIENCE = 120  # seconds. Decoding one has no steps to show its progress by.
 
 
 class Engine:
@@ -50,18 +49,44 @@ class Engine:
         self.restarts = 0
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._closed = self._loading = False
+        self._closed = threading.Event()
+        self._loading = False
+        self._changed_file: Path | None = None
         self._status: Status | None = None
         self._unanswered_since: float | None = None
-        self._patience = (
-            max(spec.options.stall_timeout, _LEAST_TOKENIZER_PATIENCE) if spec.options.stall_timeout else None
-        )
-        self._tokenizer = TokenizerClient(spec.shards.paths, self._patience)
+        stall_timeout = spec.options.stall_timeout
+        self._patience = max(stall_timeout, _LEAST_PICTURE_PATIENCE) if stall_timeout else None
+        self._tokenizer = TokenizerClient(spec.shards.paths, stall_timeout)
         try:
-            self._process = _start(spec, reporter or Reporter())
+            self._process = self._start(reporter or Reporter())
         except BaseException:
             self._tokenizer.close()
             raise
+        self._tokenizer.await_start()
+
+    def _start(self, reporter: Reporter) -> EngineProcess:
+        self._refuse_if_changed()
+        try:
+            return EngineProcess(self.spec, reporter, self._closed)
+        except SelfCheckCrashError:
+            return EngineProcess(self.spec, reporter, self._closed)
+
+    def changed_file(self) -> Path | None:
+        """A file that has changed since the model was loaded. Once one has, that stands, even if it is put back."""
+        self._changed_file = self._changed_file or self.spec.changed_file()
+        return self._changed_file
+
+    def _refuse_if_changed(self) -> None:
+        if path := self.changed_file():
+            raise ModelChangedError(path)
+
+    def _ask_tokenizer(self, question: Tokenize | Detokenize) -> Any:
+        stop_if_cancelled()
+        self._refuse_if_changed()
+        try:
+            return self._tokenizer.ask(question)
+        finally:
+            self._refuse_if_changed()  # it may have started again meanwhile, on the new file
 
     @property
     def info(self) -> ModelInfo:
@@ -73,29 +98,32 @@ class Engine:
 
     @property
     def state(self) -> Literal["running", "stalled", "loading", "stopped"]:
-        """Stalled is halfway to being replaced, or not even answering for its status."""
-        if self._loading or self._process.death:
-            return "loading" if self._loading else "stopped"
+        """It is stalled once half of the stall timeout has passed with no progress, or a child doesn't answer."""
+        if self._loading:
+            return "loading"
+        if self._process.death:
+            return "stopped"
         asked_at = self._unanswered_since
-        unresponsive = asked_at is not None and time.monotonic() - asked_at > _UNRESPONSIVE_SECONDS
-        return (
-            "stalled" if unresponsive or 0 < self.spec.options.stall_timeout / 2 < self._process.silence else "running"
-        )
+        unresponsive = asked_at is not None and time.monotonic() - asked_at > UNRESPONSIVE_SECONDS
+        makes_no_progress = 0 < self.spec.options.stall_timeout / 2 < self._process.silence
+        return "stalled" if unresponsive or makes_no_progress or self._tokenizer.is_unresponsive else "running"
 
     def _live(self) -> EngineProcess:
         with self._lock:
-            if self._process.death and not self._closed:
+            if self._process.death and not self._closed.is_set():
                 self._restart()
-            return self._process
+            process = self._process
+        self._refuse_if_changed()
+        return process
 
     def _restart(self) -> None:
         self._loading, self._status, self._unanswered_since = True, None, None
         try:
-            self._process = _start(self.spec, Reporter())
+            self._process = self._start(Reporter())
         finally:
             self._loading = False
         self.restarts += 1
-        if self._closed:
+        if self._closed.is_set():
             self._process.close()
 
     def _picture_tokens(self, picture: Picture) -> list[int]:
@@ -106,6 +134,7 @@ class Engine:
         return self._ask_projector(picture)
 
     def _ask_projector(self, picture: Picture) -> list[int]:
+        stop_if_cancelled()
         process = self._live()
         try:
             return list(process.connection.ask(picture, self._patience))
@@ -125,7 +154,7 @@ class Engine:
         characters, context = sum(len(part) for part in parts if isinstance(part, str)), self.info.plan.context
         if characters > _ALWAYS_COUNTED_CHARACTERS + 16 * context:
             raise ContextOverflowError(characters // 4, context)  # an estimate: counting would take too long
-        tokenized: Tokenized = self._tokenizer.ask(Tokenize(list(map(self._for_tokenizer, parts)), add_bos, offsets))
+        tokenized: Tokenized = self._ask_tokenizer(Tokenize(list(map(self._for_tokenizer, parts)), add_bos, offsets))
         return tokenized
 
     def tokenize(self, parts: Sequence[PromptPart], *, add_bos: bool = True) -> list[int]:
@@ -134,7 +163,7 @@ class Engine:
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         self.check_tokens(tokens)
-        return str(self._tokenizer.ask(Detokenize(tokens)))
+        return str(self._ask_tokenizer(Detokenize(tokens)))
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         size = self.info.vocabulary_size
@@ -150,10 +179,11 @@ class Engine:
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> list[int]:
         """Returns a number for each request, to cancel it by."""
+        process = self._live()  # first, since a process that starts again may find room for less context
         for request in requests:
             self.check(request)
         numbers = [next(self._numbers) for _ in requests]
-        self._live().submit(list(zip(numbers, requests, strict=True)), sink)
+        process.submit(list(zip(numbers, requests, strict=True)), sink)
         return numbers
 
     def cancel(self, *numbers: int) -> None:
@@ -161,6 +191,7 @@ class Engine:
 
     def status(self, *, with_routing: bool = False) -> Status | None:
         """None while the process is down. If it doesn't answer at once, the last that it gave."""
+        self._tokenizer.watch()
         self._unanswered_since = self._unanswered_since or time.monotonic()
         try:
             self._status = self._process.connection.ask(AskStatus(with_routing), _STATUS_SECONDS)
@@ -172,6 +203,7 @@ class Engine:
         return self._status
 
     def close(self) -> None:
-        self._closed = True
+        """If a signal interrupts it, call it again: the conversations are still being saved."""
+        self._closed.set()
         self._tokenizer.close()
         self._process.close()

@@ -14,6 +14,8 @@ from strata_cli.engine.types.messages import Answer, Log, Query
 log = logging.getLogger("strata")
 log.addHandler(logging.NullHandler())  # or warnings would be printed over a chat
 
+UNRESPONSIVE_SECONDS = 5  # with a question unanswered that takes no work, after which a child counts as stalled
+
 
 class Connection:
     """`receive` gets every message but the answers and the log, and `on_death` the cause, on a thread of its own."""
@@ -33,13 +35,14 @@ class Connection:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._answers: dict[int, Future[Any]] = {}
+        self._ended = threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
         for message in self._child.channel:
             if isinstance(message, Answer):
-                self._answers.pop(message.number, Future()).set_result(message.value)
+                self._settle(message)
             elif isinstance(message, Log):
                 log.log(message.level, "%s", message.text)
             elif isinstance(message, StrataError):
@@ -48,6 +51,15 @@ class Connection:
                 self._receive(message)
         cause = self._child.cause_of_death()
         self._die(str(self.reported).rstrip(".") if self.reported else cause)
+        self._ended.set()
+
+    def _settle(self, message: Answer) -> None:
+        with self._lock:
+            answer = self._answers.pop(message.number, None)
+        if answer and isinstance(message.value, StrataError):
+            answer.set_exception(message.value)
+        elif answer:
+            answer.set_result(message.value)
 
     def _die(self, cause: str) -> None:
         with self._lock:
@@ -55,29 +67,29 @@ class Connection:
                 return
             self.death, answers, self._answers = cause, self._answers, {}
         self._on_death(cause)
-        for answer in list(answers.values()):
+        for answer in answers.values():
             answer.set_exception(EngineError(cause))
 
-    def ask(self, question: object, seconds: float | None) -> Any:
-        """Raises TimeoutError if the answer is late, and EngineError if the child has died."""
+    def start_asking(self, question: object) -> Future[Any]:
+        """The future raises EngineError if the child dies first."""
         number, answer = next(self._numbers), Future[Any]()
         with self._lock:
             if self.death:
-                raise EngineError(self.death)
+                answer.set_exception(EngineError(self.death))
+                return answer
             self._answers[number] = answer
         self.send(Query(number, question))
-        try:
-            value = answer.result(seconds)
-        finally:
-            self._answers.pop(number, None)
-        if isinstance(value, StrataError):
-            raise value
-        return value
+        return answer
+
+    def ask(self, question: object, seconds: float | None) -> Any:
+        """Raises TimeoutError if the answer is late, and EngineError if the child has died."""
+        return self.start_asking(question).result(seconds)
 
     def wait(self, seconds: float) -> None:
         """For the child to leave."""
+        # Not Thread.join: once a signal has interrupted that, Python 3.11 takes the thread for ended.
         if threading.current_thread() is not self._listener:
-            self._listener.join(seconds)
+            self._ended.wait(seconds)
 
     def kill(self, cause: str) -> None:
         """Whoever waits hears of it first: a process that is stuck in a driver may take long to go."""

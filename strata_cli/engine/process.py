@@ -2,14 +2,16 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from strata_cli.base.errors import EngineError
 from strata_cli.base.progress import Reporter
 from strata_cli.engine.connection import Connection, log
 from strata_cli.engine.types.events import Event, Finish, FinishReason
-from strata_cli.engine.types.messages import Events, Leaving, Loading, Shutdown, Submit
+from strata_cli.engine.types.messages import AskStatus, Events, Leaving, Loading, Shutdown, Submit
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.parent.gpu_records import record_crash
 from strata_cli.planning.spec import ModelInfo, ModelSpec
@@ -17,20 +19,34 @@ from strata_cli.planning.spec import ModelInfo, ModelSpec
 # Gets a request's index among those submitted with it, and its new events. Called on a thread of the engine's.
 Sink = Callable[[int, list[Event]], None]
 
+_CLOSED = "The model was closed."
 _TICK = 0.25  # seconds, as are the rest
 _LEAST_LOADING_PATIENCE = 600
-_STEP_GRACE, _SAVING_GRACE = 3, 60  # at shutdown
+# At shutdown: for a sign of life, for the step that is under way, and for all of it, the saving included.
+_ANSWER_GRACE, _STEP_GRACE, _CLOSING_GRACE = 3, 40, 63
 
 
 class SelfCheckCrashError(EngineError):
     """The GPU's self-check took the process with it. That is on record, so a next start leaves its engine out."""
 
 
+class ModelChangedError(EngineError):
+    """A file of the loaded model was written or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"The model's file {path} has changed since it was loaded.\nOpen the model again.")
+        self.path = path
+
+
 class EngineProcess:
-    def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
+    def __init__(self, spec: ModelSpec, reporter: Reporter, unwanted: threading.Event) -> None:
+        """Waits for the model to load, and gives that up if `unwanted` is set."""
         self.death: str | None = None
         self.silence = 0.0  # seconds for which requests have been open with no progress
         self._patience = spec.options.stall_timeout
+        self._unwanted = unwanted
+        self._changed_file = spec.changed_file
+        self._saves = spec.options.disk_cache_gib != 0
         self._lock = threading.RLock()  # also keeps a request's events in order, with none after its Finish
         self._sinks: dict[int, tuple[Sink, int]] = {}
         self._loading: queue.SimpleQueue[Loading | ModelInfo | None] = queue.SimpleQueue()
@@ -60,6 +76,8 @@ class EngineProcess:
     def _next_of_loading(self, patience: float) -> Loading | ModelInfo | None:
         waited = 0.0
         while not patience or waited < patience:
+            if self._unwanted.is_set():
+                raise EngineError(_CLOSED)
             try:
                 return self._loading.get(timeout=_TICK)
             except queue.Empty:
@@ -76,19 +94,27 @@ class EngineProcess:
         elif isinstance(message, Loading | ModelInfo):
             self._loading.put(message)
 
+    def _kill_if_files_changed(self) -> None:
+        """What is being computed may mix old weights with new, so it must be neither finished nor saved."""
+        if self._sinks and (path := self._changed_file()):
+            detail = f"The model's file {path} changed during this reply, which can't be trusted. Ask again."
+            if self._end_all(FinishReason.FAILED, detail):
+                log.error("The engine was stopped, since %s has changed", path)
+            self.connection.kill("its file has changed")
+
     def _deliver(self, message: Events) -> None:
+        if any(isinstance(events[-1], Finish) for _, events in message.by_request if events):
+            self._kill_if_files_changed()
         with self._lock:
             for number, events in message.by_request:
-                if (
-                    found := self._sinks.pop(number, None)
-                    if isinstance(events[-1], Finish)
-                    else self._sinks.get(number)
-                ):
-                    found[0](found[1], events)
+                if number in self._sinks:
+                    sink, index = self._sinks.pop(number) if isinstance(events[-1], Finish) else self._sinks[number]
+                    sink(index, events)
 
     def _watch(self) -> None:
         """It counts ticks, so that time in which this process was suspended is not held against the engine."""
         while not self._leaving.wait(_TICK):
+            self._kill_if_files_changed()
             self.silence = self.silence + _TICK if self._sinks else 0
             if 0 < self._patience < self.silence:
                 self.stall(self._patience)
@@ -119,12 +145,28 @@ class EngineProcess:
             self._sinks |= {number: (sink, index) for index, (number, _) in enumerate(requests)}
         self.connection.send(Submit(requests))
 
+    def _await_leaving(self) -> bool:
+        """Waits out the step that is under way. False if the process has hung, or the step is too long."""
+        deadline = time.monotonic() + _STEP_GRACE
+        while not self._leaving.wait(_TICK):
+            try:
+                self.connection.ask(AskStatus(with_routing=False), _ANSWER_GRACE)
+            except (TimeoutError, EngineError):
+                return self._leaving.is_set()
+            if time.monotonic() > deadline:
+                return False
+        return True
+
     def close(self) -> None:
-        """Open replies end at once. The process gets a while to save its conversations, unless it is in a long step."""
-        self._end_all(FinishReason.CANCELLED, "The model was closed.")
-        try:
-            self.connection.send(Shutdown())
-            if self._leaving.wait(_STEP_GRACE):
-                self.connection.wait(_SAVING_GRACE)
-        finally:
-            self.connection.kill("the model was closed")
+        """Open replies end at once, and the process gets a while to save its conversations.
+
+        If a signal interrupts the wait, the process goes on saving, and a second call waits again.
+        """
+        self._kill_if_files_changed()
+        self._end_all(FinishReason.CANCELLED, _CLOSED)
+        self.connection.send(Shutdown())
+        deadline = time.monotonic() + _CLOSING_GRACE
+        is_leaving = self._await_leaving() if self._saves else self._leaving.wait(_ANSWER_GRACE)
+        if is_leaving:
+            self.connection.wait(deadline - time.monotonic())
+        self.connection.kill("the model was closed")

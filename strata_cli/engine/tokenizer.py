@@ -3,12 +3,14 @@
 A huge prompt can't hold the engine up from here, and text that crashes llama.cpp's tokenizer ends no other request.
 """
 
+import queue
 import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata_cli.base.child import connect_to_parent, or_leave
@@ -60,30 +62,28 @@ def tokenize(vocabulary: "Vocabulary", query: Tokenize) -> Tokenized:
 
 
 def main() -> None:
-    paths: Future[Any] = Future()
-    loaded: Future[Vocabulary] = Future()
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    parent = connect_to_parent(messages.put)
 
-    def answer(query: Query) -> None:
-        vocabulary, asked = loaded.result(), query.question
-        value = vocabulary.detokenize(asked.tokens) if isinstance(asked, Detokenize) else tokenize(vocabulary, asked)
-        parent.send(Answer(query.number, value))
-
-    def receive(message: Any) -> None:
-        if isinstance(message, Query):  # each on a thread of its own, so that a long one holds up no other
-            threading.Thread(target=lambda: or_leave(parent, lambda: answer(message)), daemon=True).start()
-        else:
-            paths.set_result(message)
-
-    def load() -> None:
+    def load(paths: Sequence[Path]) -> "Vocabulary":
         from strata_cli.llama.vocabulary import load_vocabulary
 
-        vocabulary = load_vocabulary(paths.result())
+        vocabulary = load_vocabulary(paths)
         parent.send(Ready())
-        loaded.set_result(vocabulary)
-        threading.Event().wait()
+        return vocabulary
 
-    parent = connect_to_parent(receive)
-    or_leave(parent, load)
+    def answer(query: Query) -> None:
+        asked = query.question
+        if asked is None:  # a ping
+            parent.send(Answer(query.number, None))
+        elif isinstance(asked, Detokenize):
+            parent.send(Answer(query.number, vocabulary.detokenize(asked.tokens)))
+        else:
+            parent.send(Answer(query.number, tokenize(vocabulary, asked)))
+
+    vocabulary = or_leave(parent, partial(load, messages.get()))
+    while True:  # each query gets a thread of its own, so that a long one holds up no other
+        threading.Thread(target=or_leave, args=(parent, partial(answer, messages.get())), daemon=True).start()
 
 
 if __name__ == "__main__":

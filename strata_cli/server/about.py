@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,16 +14,36 @@ from starlette.responses import JSONResponse, Response
 
 import strata_cli
 from strata_cli.base.json_values import Json
+from strata_cli.base.progress import TaskProgress
 from strata_cli.base.text import encodable
 from strata_cli.engine.types.messages import Status
+from strata_cli.server.accounts import OWNER
 from strata_cli.server.errors import ApiError
+from strata_cli.server.guards import is_from_browser
 from strata_cli.server.host import ModelRecord
-from strata_cli.server.service import Service
+from strata_cli.server.metrics import may_see
+from strata_cli.server.request_queue import OpenRequest, Stage
+from strata_cli.server.service import Service, open_request
 
 _STATES = ("running", "loading", "stalled", "stopped", "unloading", "unloaded")
 _UNHEALTHY = ("loading", "stalled")  # in the others a request is answered, if need be by loading the model again
 _HEALTH_SECONDS = 0.25
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+_SHARED_STATUS = ("running", "waiting", "resident_bytes", "tokens_written")  # the rest would show what was cached
+_MOST_LISTED = 100  # open requests
+
+
+@dataclass
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _describe_open(request: OpenRequest) -> Json:
+    facts = {name: getattr(request, name) for name in ("api", "model", "stage", "prompt_tokens")}
+    return {**facts, "seconds": time.monotonic() - request.arrived_at}
 
 
 class About:
@@ -29,11 +51,12 @@ class About:
         self._service, self._host = service, service.host
         self._started = int(time.time())
         self._questions: dict[bool, asyncio.Future[Status | None]] = {}
+        self._asking = ThreadPoolExecutor(2, "strata-status")
 
     async def _record(self, request: Request) -> ModelRecord:
         """The current model's. It only waits while the first is still loading."""
         if not self._host.records:
-            async with self._service.using("", request.is_disconnected):
+            async with self._service.using(request, None):
                 pass
         return self._host.records[self._host.name]
 
@@ -51,20 +74,23 @@ class About:
     async def models(self, request: Request) -> Response:
         current = await self._record(request)
         if request.path_params:
-            return JSONResponse(self._entry(self._host.pack_named(request.path_params["name"]) or current.name))
-        names = self._host.names()
-        ends = {"first_id": names[0], "last_id": names[-1], "has_more": False}
+            return JSONResponse(self._entry(await self._service.resolve(request.path_params["name"]) or current.name))
+        names = await asyncio.to_thread(self._host.names)
+        first, last = (names[0], names[-1]) if names else (None, None)
+        ends = {"first_id": first, "last_id": last, "has_more": False}
         return JSONResponse({"object": "list", "data": list(map(self._entry, names)), **ends})
 
     async def _named_record(self, request: Request) -> ModelRecord:
         """As llama.cpp's router does, it loads a pack that it knows nothing of, unless told not to."""
-        name = self._host.pack_named(request.query_params.get("model", ""))
+        name = await self._service.resolve(request.query_params.get("model", ""))
         if not name:
             return await self._record(request)
         if name not in self._host.records:
             if request.query_params.get("autoload", "").lower() in ("false", "0"):
                 raise ApiError(400, f"The model {name} is not loaded. Leave out autoload=false to load it.")
-            async with self._service.using(name, request.is_disconnected):
+            if is_from_browser(request.headers):
+                raise ApiError(400, f"The model {name} is not loaded, and a web page's GET loads none. POST a request.")
+            async with self._service.using(request, name):
                 pass
         return self._host.records[name]
 
@@ -94,45 +120,69 @@ class About:
         )
 
     def _engine_status(self, *, with_routing: bool = False) -> asyncio.Future[Status | None]:
-        """Callers share one question, and it isn't asked in Starlette's pool, which waiting requests can fill."""
+        """Callers share one question, and it isn't asked in a pool that waiting requests can fill."""
 
         def ask() -> Status | None:
             model = self._host.model
             return model.engine.status(with_routing=with_routing) if model else None
 
         if with_routing not in self._questions or self._questions[with_routing].done():
-            self._questions[with_routing] = asyncio.get_running_loop().run_in_executor(None, ask)
+            self._questions[with_routing] = asyncio.get_running_loop().run_in_executor(self._asking, ask)
         return asyncio.shield(self._questions[with_routing])
 
     async def health(self, _: Request) -> Response:
         # Asking is what finds out that an idle engine has hung, or that a stalled one has come back.
         await asyncio.wait([self._engine_status()], timeout=_HEALTH_SECONDS)
         state = self._host.state
-        status = "stopping" if self._host.closing else state if state in _UNHEALTHY else "ok"
-        return JSONResponse({"status": status, "engine": state}, 200 if status == "ok" else 503)
+        if self._host.closing:
+            return JSONResponse({"status": "stopping", "engine": state}, 503)
+        if state in _UNHEALTHY:
+            return JSONResponse({"status": state, "engine": state}, 503)
+        return JSONResponse({"status": "ok", "engine": state})
 
-    def collect(self) -> Iterator[Metric]:
-        """The host's part of the metrics."""
-        states, now = (
-            GaugeMetricFamily("strata_engine_state", "1 for the present state", labels=["state"]),
-            self._host.state,
-        )
+    def _host_metrics(self) -> Iterator[Metric]:
+        states = GaugeMetricFamily("strata_engine_state", "1 for the present state", labels=["state"])
+        now, queue = self._host.state, self._service.queue
         for state in _STATES:
-            states.add_metric([state], state == now)
+            states.add_metric([state], 1 if state == now else 0)
         yield states
         yield GaugeMetricFamily("strata_requests_awaiting_model", "Requests that wait for a load", self._host.waiting)
+        yield GaugeMetricFamily("strata_requests_open", "Requests taken on and not yet answered", len(queue.requests()))
+        yield GaugeMetricFamily("strata_queue_estimated_bytes", "Memory that open requests hold", queue.held_bytes)
         yield CounterMetricFamily("strata_model_loads", "Times that a model was loaded", self._host.loads)
 
-    async def metrics(self, _: Request) -> Response:
-        text = self._service.metrics.render(await self._engine_status(), self._host.restarts) + generate_latest(self)
-        return Response(text, media_type="text/plain; version=0.0.4")
+    async def metrics(self, request: Request) -> Response:
+        status, viewer = await self._engine_status(), open_request(request).account
+        families = [*self._service.metrics.families(status, self._host.restarts, viewer), *self._host_metrics()]
+        return Response(generate_latest(_Collected(families)), media_type="text/plain; version=0.0.4")
+
+    def _tasks(self, viewer: str) -> Iterator[TaskProgress]:
+        if loading := self._host.reporter.current:
+            yield loading
+        for job in self._service.jobs:
+            if may_see(viewer, job.request.account):
+                yield from job.readings.tasks.values()
+
+    def _requests(self, viewer: str) -> Json:
+        """The open ones, with those that run first; then the latest replies and refusals."""
+        metrics = self._service.metrics
+        visible = [each for each in self._service.queue.requests() if may_see(viewer, each.account)]
+        visible.sort(key=lambda each: each.stage is not Stage.RUNNING)
+        return {
+            "open": list(map(_describe_open, visible[:_MOST_LISTED])),
+            "open_count": len(visible),
+            "recent": metrics.recent_replies(viewer),
+            "refused": metrics.recent_refusals(viewer),
+        }
 
     async def status(self, request: Request) -> Response:
-        brief = "brief" in request.query_params
-        status, host, metrics = await self._engine_status(with_routing=not brief), self._host, self._service.metrics
-        record = host.records.get(host.name)
+        brief, viewer, host = "brief" in request.query_params, open_request(request).account, self._host
+        status, record = await self._engine_status(with_routing=not brief), host.records.get(host.name)
+        engine = vars(status) if status else None
+        if engine and viewer != OWNER:
+            engine = {name: engine[name] for name in _SHARED_STATUS}
         tasks = [
-            {"name": t.description, "share": t.total and t.share, "text": t.describe()} for t in self._service.tasks()
+            {"name": t.description, "share": t.total and t.share, "text": t.describe()} for t in self._tasks(viewer)
         ]
         return JSONResponse(
             {
@@ -140,9 +190,9 @@ class About:
                 "state": host.state,
                 "tasks": tasks,
                 "awaiting_model": host.waiting,
-                "engine": status and vars(status),
+                "engine": engine,
                 "plan": record and to_jsonable_python(record.info.plan),
-                "totals": metrics.totals,
-                "recent": [] if brief else list(metrics.recent),
+                "totals": self._service.metrics.totals(viewer),
+                **({} if brief else self._requests(viewer)),
             }
         )

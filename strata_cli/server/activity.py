@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from strata_cli.base.progress import Reporter, TaskProgress, Update
 from strata_cli.engine.types.events import Event, Progress, Score, Started
-from strata_cli.server.metrics import log
+from strata_cli.server.log_output import log
 
 LOG_SECONDS = 5.0
 

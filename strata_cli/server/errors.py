@@ -5,7 +5,9 @@ from starlette.responses import JSONResponse
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.json_values import Json
 from strata_cli.base.text import encodable
+from strata_cli.engine.process import ModelChangedError
 from strata_cli.engine.types.events import Finish, FinishReason
+from strata_cli.packs.names import UnavailableModelError
 
 # By status: OpenAI's type and code, and Anthropic's type.
 _KINDS = {
@@ -29,6 +31,10 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: StrataError) -> "ApiError":
+        if isinstance(error, UnavailableModelError):
+            return cls(404, str(error))
+        if isinstance(error, ModelChangedError):
+            return cls(503, f"The model's file {error.path} has just changed. Ask again, and it is loaded afresh.")
         overflow = error if isinstance(error, ContextOverflowError) else None
         return cls(400 if isinstance(error, RequestError) else 500, str(error), overflow)
 
@@ -40,17 +46,19 @@ class ApiError(Exception):
             return cls(400 if finish.refused else 500, finish.detail or "The engine failed.")
         return None
 
+    @property
+    def code(self) -> str:
+        return "context_length_exceeded" if self.overflow else _KINDS[self.status][1]
+
     def for_openai(self) -> Json:
-        kind, code, _ = _KINDS[self.status]
-        message, sizes = self.message, {}
+        kind, message, sizes = _KINDS[self.status][0], self.message, {}
         if self.overflow:  # agents look for these very words, and then compact their history
-            code = "context_length_exceeded"
             message = (
                 f"This model's maximum context length is {self.overflow.limit} tokens, reply included. However, your "
                 f"prompt has {self.overflow.tokens} tokens. Shorten it, or raise the server's --max-context."
             )
             sizes = {"n_prompt_tokens": self.overflow.tokens, "n_ctx": self.overflow.limit}  # llama-server's names
-        return {"error": {"message": message, "type": kind, "param": None, "code": code, **sizes}}
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code, **sizes}}
 
     def for_anthropic(self) -> Json:
         message = self.message

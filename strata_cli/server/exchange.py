@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -12,9 +13,10 @@ from strata_cli.base.json_values import Json
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import Event, Finish
 from strata_cli.server.errors import ApiError
-from strata_cli.server.service import Job, Service
+from strata_cli.server.service import Job, Service, wait_for_disconnect
 
 HEARTBEAT_SECONDS = 5
+_MOST_EVENTS_ON_THE_LOOP = 1000  # a whole reply of more is put together on a thread
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -51,12 +53,8 @@ class Exchange(Response):
         self._replies = [CollectedReply() for _ in job.numbers]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         answering = asyncio.create_task(self._stream(send) if self._streamed else self._whole(scope, receive, send))
-        watching = asyncio.create_task(watch())
+        watching = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
@@ -66,6 +64,11 @@ class Exchange(Response):
             watching.cancel()
             self._service.cancel(self._job)
 
+    async def _next_events(self) -> tuple[int, list[Event]]:
+        if not self._job.events.empty():
+            await asyncio.sleep(0)  # taking from a backlog never waits, and would keep the event loop to itself
+        return await self._job.events.get()
+
     def _take(self, index: int, events: list[Event]) -> ApiError | None:
         self._replies[index].add(events)
         return ApiError.of_finish(events[-1]) if isinstance(events[-1], Finish) else None
@@ -73,11 +76,19 @@ class Exchange(Response):
     def _is_open(self) -> bool:
         return any(reply.finish is None for reply in self._replies)
 
+    def _whole_response(self) -> JSONResponse:
+        return JSONResponse(self._writer.whole(self._replies))
+
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = None
         while self._is_open() and not error:
-            error = self._take(*await self._job.events.get())
-        response = error.response(scope["path"]) if error else JSONResponse(self._writer.whole(self._replies))
+            error = self._take(*await self._next_events())
+        if error:
+            response = error.response(scope["path"])
+        elif sum(len(reply.events) for reply in self._replies) > _MOST_EVENTS_ON_THE_LOOP:
+            response = await run_in_threadpool(self._whole_response)
+        else:
+            response = self._whole_response()
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -96,7 +107,7 @@ class Exchange(Response):
         while self._is_open() and not error:
             try:
                 async with asyncio.timeout_at(due):
-                    index, events = await self._job.events.get()
+                    index, events = await self._next_events()
             except TimeoutError:
                 await write(writer.heartbeat())
                 continue

@@ -1,32 +1,39 @@
 """Which model the server has loaded, and whose turn it is.
 
 One model is in memory at a time, and a request holds a ticket for it from before its prompt is tokenized until its
-reply ends. The model changes only while nobody holds one, so no reply can come from the wrong model.
+reply ends. The model changes only while nobody holds one, so no reply can come from the wrong model. A model whose pack
+or files have changed is stale: it takes no more requests, and the next one loads what is on disk now.
 """
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
+from strata_cli.packs.names import UnavailableModelError
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 from strata_cli.server.activity import LoadingReporter
 from strata_cli.server.errors import ApiError
-from strata_cli.server.metrics import log
+from strata_cli.server.log_output import log
 
 _POLL_SECONDS = 0.25  # on Windows, only a wait that times out lets Ctrl+C through
 
 
 class ModelSource(Protocol):
     first: str
-    former_names: frozenset[str]  # of the first
 
     def names(self) -> list[str]: ...
+
+    def resolve(self, text: str) -> str | None:
+        """None if the name means nothing here. Raises UnavailableModelError if it means a model that can't answer."""
+
+    def has_changed(self, model: ChatModel) -> bool:
+        """Whether its pack or its files are no longer the ones that it was loaded from."""
 
     def opener(self, name: str, context: int) -> Callable[[Reporter], ChatModel]:
         """Raises StrataError for whatever can be known to be wrong without loading."""
@@ -64,6 +71,13 @@ class Ticket:
     granted: Future[ChatModel] = field(default_factory=Future)
 
 
+def _status_of_failed_load(error: Exception) -> int:
+    """Clients retry a 500, so a failure that would repeat gets another status."""
+    if isinstance(error, UnavailableModelError):
+        return 404
+    return 400 if isinstance(error, StrataError) and not isinstance(error, EngineError) else 500
+
+
 class Host:
     """`run` does the loading and unloading. The other methods are for any thread, and never wait for it."""
 
@@ -84,6 +98,8 @@ class Host:
         self._contexts: dict[str, int] = {}
         self._load_seconds = self._safe_until = self._used_at = 0.0
         self._past_restarts = 0
+        self._stale: ChatModel | None = None
+        self._saving: ChatModel | None = None  # it has been unloaded, and is still saving its conversations
 
     @property
     def state(self) -> str:
@@ -101,13 +117,24 @@ class Host:
             return self._past_restarts + (self.model.engine.restarts if self.model else 0)
 
     def names(self) -> list[str]:
-        """The current one first."""
-        return list(dict.fromkeys([self.name, *self._source.names()]))
+        """The current one first. It reads the disk."""
+        return sorted(self._source.names(), key=lambda name: name != self.name)
 
-    def pack_named(self, text: str) -> str | None:
-        if (wanted := text.strip().lower()) in self._source.former_names:
-            return self._source.first
-        return next((name for name in self.names() if name.lower() == wanted), None) if wanted else None
+    def resolve(self, text: str) -> str | None:
+        """The pack to `ask` for. It reads the disk, and notices there if the loaded model has become stale."""
+        self._check_files()
+        return self._source.resolve(text)
+
+    def _check_files(self) -> None:
+        model = self.model
+        if model and model is not self._stale and self._source.has_changed(model):
+            with self._changed:
+                if model is self.model:
+                    self._stale = model
+
+    @property
+    def _is_usable(self) -> bool:
+        return self.model is not None and self.model is not self._stale
 
     def ask(self, name: str | None, context: int = 0) -> Ticket:
         """Whatever becomes of the ticket, pass it to `leave`."""
@@ -134,7 +161,7 @@ class Host:
             self._admit()
 
     def _fits(self, ticket: Ticket) -> bool:
-        if not self.model or ticket.name not in (None, self.name):
+        if not self._is_usable or ticket.name not in (None, self.name):
             return False
         return ticket.context <= max(self.records[self.name].info.plan.context, self._contexts.get(self.name, 0))
 
@@ -163,6 +190,8 @@ class Host:
             with self._changed:
                 self._safe_until = 0  # nobody asked for it, so it has no turn to keep
             while not self.closing:
+                self._check_files()
+                self._note_restart(on_loaded)
                 with self._changed:
                     self._changed.wait_for(lambda: self.closing or self._due_change(), _POLL_SECONDS)
                     self._change = change = self._due_change()
@@ -170,13 +199,21 @@ class Host:
                 if change and wanted:
                     self._switch(wanted, on_loaded)
                 elif change:
+                    if self._is_usable:
+                        log.info("Idle for %g s: the next request loads %s again", self._idle_seconds, self.name)
                     self._unload()
-                    log.info("Idle for %g s: the next request loads %s again", self._idle_seconds, self.name)
                     self._settle()
         finally:
             self.stop()
             self._change = "unloading"
             self._unload()
+
+    def _note_restart(self, on_loaded: Callable[[ModelRecord], None]) -> None:
+        """An engine that has started again may have found room for another context."""
+        record = self.records[self.name]
+        if self.model and (info := self.model.engine.info) is not record.info:
+            self.records[self.name] = replace(record, info=info)
+            on_loaded(self.records[self.name])
 
     def stop(self) -> None:
         with self._changed:
@@ -189,8 +226,9 @@ class Host:
             return None
         if self._waiting:
             turn_ends = min(self._safe_until, self._used_at + self._swap_policy.pause(self._load_seconds))
-            return "loading" if not self.model or now >= turn_ends else None
-        return "unloading" if self.model and 0 < self._idle_seconds <= now - self._used_at else None
+            return "loading" if not self._is_usable or now >= turn_ends else None
+        is_idle = 0 < self._idle_seconds <= now - self._used_at
+        return "unloading" if self.model and (is_idle or not self._is_usable) else None
 
     def _settle(self, *, just_loaded: bool = False) -> None:
         with self._changed:
@@ -203,10 +241,9 @@ class Host:
             self._load(name, wanted.context, on_loaded)
         except Exception as error:
             log.error("Can't load %s: %s", name, error, exc_info=not isinstance(error, StrataError | OSError))
-            would_repeat = isinstance(error, StrataError) and not isinstance(error, EngineError)
             with self._changed:
                 alike = [t for t in self._waiting if (t.name, t.context) == (wanted.name, wanted.context)]
-                self._refuse(alike, ApiError(400 if would_repeat else 500, f"Can't load {name}: {error}"))
+                self._refuse(alike, ApiError(_status_of_failed_load(error), f"Can't load {name}: {error}"))
             self._settle()
 
     def _load(self, name: str, context: int, on_loaded: Callable[[ModelRecord], None]) -> None:
@@ -224,8 +261,13 @@ class Host:
         self._settle(just_loaded=True)
 
     def _unload(self) -> None:
+        """If a signal interrupts it, the next call goes on waiting for the conversations to be saved."""
         with self._changed:
-            self._past_restarts, model, self.model = self.restarts, self.model, None
-        if model:
-            with self.reporter.task(f"Unloading {model.name}"):  # it saves its conversations, which can take a while
-                model.close()
+            if self.model and not self._is_usable:
+                log.warning("The pack %s, or a file of it, has changed or gone since it was loaded", self.name)
+            self._past_restarts, self._saving = self.restarts, self.model or self._saving
+            self.model = self._stale = None
+        if self._saving:
+            with self.reporter.task(f"Unloading {self._saving.name}"):
+                self._saving.close()
+            self._saving = None

@@ -9,6 +9,8 @@ from pathlib import Path
 from strata_cli.base.text import printable
 from strata_cli.clients.logs import LOG_VARIABLE, new_log
 
+log = logging.getLogger("strata")
+
 
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -23,5 +25,5 @@ def start_logging() -> Path:
         path = str(new_log())
         handlers.append(logging.FileHandler(path, encoding="utf-8", errors="replace"))
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers, force=True)
-    logging.getLogger("strata").setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
     return Path(path)

@@ -1,20 +1,43 @@
 """What is recorded of each request: a log line, metrics, and a short history. Never its text."""
 
-import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import asdict
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import Metric
 
 from strata_cli.base.json_values import Json
 from strata_cli.engine.types.events import Finish, FinishReason, Reuse
 from strata_cli.engine.types.messages import Status
-
-log = logging.getLogger("strata")
+from strata_cli.server.accounts import OWNER
+from strata_cli.server.log_output import log
+from strata_cli.server.request_queue import OpenRequest
 
 _TOKEN_KINDS = ("prompt", "cached", "output", "reasoning", "drafted", "accepted")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_REMEMBERED = 100  # replies, and as many refusals
+
+# From these, one account could work out how much of another's prompt was cached.
+_OWNERS_METRICS = (
+    "strata_reused_tokens",
+    "strata_kv_cache_tokens",
+    "strata_prefix_cache_bytes",
+    "strata_prefix_cache_disk_bytes",
+    "strata_expert_routes",
+    "strata_expert_moved_bytes",
+)
+_OWNERS_LABELS = ({"kind": "cached"}, {"phase": "prompt"})
+
+
+def may_see(viewer: str, account: str) -> bool:
+    """Whoever runs the server sees every account's requests, as they can in its log."""
+    return viewer in (OWNER, account)
+
+
+def _is_owners(labels: dict[str, str]) -> bool:
+    return any(owners.items() <= labels.items() for owners in _OWNERS_LABELS)
 
 
 def _describe_experts(finish: Finish) -> str:
@@ -36,6 +59,10 @@ def _describe_experts(finish: Finish) -> str:
 def _describe_reuse(reuse: Reuse) -> str:
     fields = {"prefix": reuse.source, "diverged_at_token": reuse.diverged_at, "in_message": reuse.diverged_in}
     return "".join(f" {name}={value}" for name, value in fields.items() if value is not None)
+
+
+def _describe_request(request: OpenRequest) -> Json:
+    return {"api": request.api, "model": request.model, "time": time.time()}
 
 
 class Metrics:
@@ -74,30 +101,46 @@ class Metrics:
         self._restarts = Gauge(
             "strata_engine_restarts", "Times that the model's process was restarted", registry=registry
         )
-        self.recent: deque[Json] = deque(maxlen=100)
-        self.totals = dict.fromkeys(("replies", *_TOKEN_KINDS), 0)
+        self._recent_replies: deque[tuple[str, Json]] = deque(maxlen=_REMEMBERED)  # each with its account
+        self._recent_refusals: deque[tuple[str, Json]] = deque(maxlen=_REMEMBERED)
+        self._totals = dict.fromkeys(("replies", *_TOKEN_KINDS), 0)
 
-    def finished(self, api: str, finish: Finish) -> None:
-        self._replies.labels(api, finish.reason).inc()
-        self.totals["replies"] += 1
+    def recent_replies(self, viewer: str) -> list[Json]:
+        return [entry for account, entry in self._recent_replies if may_see(viewer, account)]
+
+    def recent_refusals(self, viewer: str) -> list[Json]:
+        return [entry for account, entry in self._recent_refusals if may_see(viewer, account)]
+
+    def totals(self, viewer: str) -> dict[str, int]:
+        """Empty for any account but the owner's."""
+        return dict(self._totals) if viewer == OWNER else {}
+
+    def finished(self, request: OpenRequest, finish: Finish, waited: float) -> None:
+        """`waited` is the seconds from the request's arrival until the engine began on this sequence."""
+        self._replies.labels(request.api, finish.reason).inc()
+        self._totals["replies"] += 1
         for kind in _TOKEN_KINDS:
             self._tokens.labels(kind).inc(count := getattr(finish, f"{kind}_tokens"))
-            self.totals[kind] += count
+            self._totals[kind] += count
+        self._seconds.labels("queue").observe(waited)
         self._seconds.labels("prompt").observe(finish.prompt_seconds)
         self._seconds.labels("output").observe(finish.output_seconds)
         if finish.reuse.source:
             self._reused.labels(finish.reuse.source).inc(finish.cached_tokens)
         self._count_experts(finish)
         speed = finish.tokens_per_second
-        self.recent.append({**asdict(finish), "detail": None, "api": api, "time": time.time(), "speed": speed})
+        entry = {**asdict(finish), **_describe_request(request), "detail": None, "speed": speed, "waited": waited}
+        self._recent_replies.append((request.account, entry))
         log.info(
-            "%s read=%d reused=%d wrote=%d speed=%.1ftok/s finish=%s expert_hits=%s%s%s",
-            api,
+            "%s read=%d reused=%d wrote=%d speed=%.1ftok/s finish=%s model=%s waited=%.2fs expert_hits=%s%s%s",
+            request.api,
             finish.prompt_tokens - finish.cached_tokens if finish.prompt_seconds else 0,
             finish.cached_tokens,
             finish.output_tokens,
             speed,
             finish.reason,
+            request.model,
+            waited,
             _describe_experts(finish),
             _describe_reuse(finish.reuse),
             f" ({finish.detail})" if finish.reason is FinishReason.FAILED and not finish.refused else "",
@@ -120,12 +163,18 @@ class Metrics:
             self._shows_hit_rate = rate is not None
         self._hit_rate.set(rate or 0)
 
-    def refused(self, path: str, status: int, code: str) -> None:
+    def refused(self, request: OpenRequest, path: str, status: int, code: str) -> None:
         self._refusals.labels(status).inc()
+        self._recent_refusals.append((request.account, {**_describe_request(request), "status": status, "code": code}))
         log.info("%a refused status=%d code=%s", path[:80], status, code)
 
-    def render(self, status: Status | None, restarts: int) -> bytes:
+    def families(self, status: Status | None, restarts: int, viewer: str) -> Iterator[Metric]:
         for field, gauge in self._gauges.items():
             gauge.set(getattr(status, field, 0))
         self._restarts.set(restarts)
-        return generate_latest(self._registry)
+        for family in self._registry.collect():
+            if viewer == OWNER:
+                yield family
+            elif family.name not in _OWNERS_METRICS:
+                family.samples = [sample for sample in family.samples if not _is_owners(sample.labels)]
+                yield family

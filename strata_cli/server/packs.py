@@ -1,6 +1,5 @@
 """The packs that a server may load: the one it was started with, and those in the store. It makes none."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,8 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import pack_table
 from strata_cli.chat.chat_model import ChatModel
-from strata_cli.packs.manifest import Pack, read_pack
+from strata_cli.packs.manifest import MANIFEST_NAME, Manifest, Pack, read_pack
+from strata_cli.packs.names import UnavailableModelError, former_names, resolve_name
 from strata_cli.packs.store import Store
 from strata_cli.planning.spec import ModelSpec, model_spec
 
@@ -22,41 +22,76 @@ Start = Callable[[ModelSpec, Reporter], ChatModel]
 _OF_ONE_MODEL = ("chat_template", "mmproj", "mtp", "expert_profile", "rope_scale")
 
 
-def _former_names(spec: ModelSpec, store: Store) -> frozenset[str]:
-    """A file that was moved and served again gets a new pack, while clients go on asking for the old one."""
+def _is_pack(folder: Path) -> bool:
+    return (folder / MANIFEST_NAME).is_file()
 
-    def has_moved(pack: Pack) -> bool:
-        path = next(Path(file.path) for file in pack.manifest.files if file.role == "model")
-        return path.is_absolute() and path.name == spec.shards.paths[0].name and not os.path.exists(path)
 
-    return frozenset(pack.name for pack in store.readable() if has_moved(pack))
+def _removed(name: str) -> UnavailableModelError:
+    return UnavailableModelError(f"The pack {name} is no longer there.\nName one that `strata models` lists.")
 
 
 class PackSource:
     def __init__(self, first: ModelSpec, options: EngineOptions, start: Start) -> None:
-        self.first, self._folder = first.name, first.folder
-        self._unused: ModelSpec | None = first
+        self.first, self._first_folder = first.name, first.folder
         self._options, self._start, self._store = options, start, Store()
-        self.former_names = _former_names(first, self._store)
+        first_pack = read_pack(first.folder)
+        self._unused: tuple[ModelSpec, Manifest] | None = first, first_pack.manifest
+        self._loaded_manifest = first_pack.manifest
+        self._names_seen = {first.name.lower(), *self._store.names()}
+        # The first may be a folder outside the store, whose names the store doesn't know.
+        is_stored = any(pack.folder == first.folder for pack in self._store.readable())
+        outside_names = () if is_stored else (first.name, str(first.folder))
+        self._outside_names = {name.lower() for name in outside_names}
 
     def names(self) -> list[str]:
-        """The first may be a folder outside the store."""
-        return sorted({*self._store.names(), *([self.first] if self._folder.is_dir() else [])} - self.former_names)
+        first = {self.first} if _is_pack(self._first_folder) else set()
+        return sorted((set(self._store.names()) - former_names(self._store)) | first)
 
-    def _spec(self, name: str) -> ModelSpec:
-        if name == self.first:
-            spec, self._unused = self._unused, None
-            return spec or model_spec(read_pack(self._folder), self._options)
-        table = pack_table(name)
+    def resolve(self, text: str) -> str | None:
+        plain = text.strip().lower().removesuffix(":latest")
+        if plain in self._outside_names:
+            return self.first
+        if name := resolve_name(text, self._store):
+            self._names_seen.add(name)
+        elif plain in self._names_seen:  # its folder was deleted by hand, which leaves no record in the store
+            raise _removed(plain)
+        return name
+
+    def has_changed(self, model: ChatModel) -> bool:
+        try:
+            manifest = read_pack(model.engine.spec.folder).manifest
+        except (StrataError, OSError):
+            return True
+        return manifest != self._loaded_manifest or model.engine.changed_file() is not None
+
+    def _pack(self, name: str) -> Pack:
+        if name == self.first and _is_pack(self._first_folder):
+            return read_pack(self._first_folder)
+        if name == self.first or not self._store.has(name):
+            raise _removed(name)
+        return self._store.require(name)
+
+    def _spec(self, pack: Pack) -> ModelSpec:
+        if pack.name == self.first:
+            return model_spec(pack, self._options)
+        table = pack_table(pack.name)
         own: dict[str, Any] = {option: table.get(option) for option in _OF_ONE_MODEL}
-        spec = model_spec(self._store.require(name), replace(self._options, **own))
+        spec = model_spec(pack, replace(self._options, **own))
         context = spec.options.max_context and min(spec.options.max_context, spec.longest_context)
         return replace(spec, options=replace(spec.options, max_context=context))
 
     def opener(self, name: str, context: int) -> Callable[[Reporter], ChatModel]:
-        spec = self._spec(name)
+        if self._unused and name == self.first:
+            (spec, manifest), self._unused = self._unused, None
+        else:
+            pack = self._pack(name)
+            spec, manifest = self._spec(pack), pack.manifest
         if context > (longest := spec.longest_context):
             raise StrataError(f"It was trained for a context of {longest:,} tokens, and {context:,} are needed.")
         if context > (spec.options.max_context or 0):
             spec = replace(spec, options=replace(spec.options, max_context=context))
-        return partial(self._start, spec)
+        return partial(self._open, spec, manifest)
+
+    def _open(self, spec: ModelSpec, manifest: Manifest, reporter: Reporter) -> ChatModel:
+        self._loaded_manifest = manifest
+        return self._start(spec, reporter)

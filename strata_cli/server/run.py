@@ -6,22 +6,57 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.clients.registry import RunningServer, registered
+from strata_cli.server.accounts import Peer
 from strata_cli.server.app import make_app
 from strata_cli.server.host import Host, ModelRecord, ModelSource
-from strata_cli.server.log_output import start_logging
-from strata_cli.server.metrics import log
+from strata_cli.server.log_output import log, start_logging
 from strata_cli.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep idle connections, so that none is closed as it is reused
+_OPEN_FILES = 10_240  # each waiting request has a socket. macOS allows 256 by default, and at most this many.
+
+
+class _Protocol(H11Protocol):
+    """One connection. Each of its requests finds the same Peer in its state."""
+
+    def __init__(self, *arguments: Any, app_state: dict[str, Any], **keywords: Any) -> None:
+        keywords["app_state"] = {**app_state, "peer": Peer()}
+        super().__init__(*arguments, **keywords)
+
+
+def _allow_many_connections() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _stop_only_once(host: Host) -> None:
+    """A second `strata stop`, or a hang-up after it, must not cut the saving short. A second Ctrl+C does."""
+
+    def stop(number: int, _: object) -> None:
+        if not host.closing:
+            sys.exit(128 + number)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    signal.signal(signal.SIGTERM, stop)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, stop)
 
 
 @contextmanager
@@ -61,6 +96,8 @@ def answering(host: Host, listener: socket.socket, options: ServerOptions) -> It
         access_log=False,
         lifespan="off",
         ws="none",
+        http=_Protocol,
+        proxy_headers=False,  # or a client could give any address as its own, and be taken for that account
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
@@ -95,8 +132,9 @@ def serve(source: ModelSource, listener: socket.socket, options: ServerOptions, 
             log.warning("`strata status` will show the wrong model: %s", error)
         log.info("Serving %s at %s", record.name, server.url)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     log_path, host = start_logging(), Host(source, terminal, options.idle_unload)
+    _stop_only_once(host)
+    _allow_many_connections()
     with answering(host, listener, options) as url:
         server = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
         with registered(server) as update:

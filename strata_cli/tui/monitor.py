@@ -48,17 +48,42 @@ def heat_map(heat: NDArray[np.float64], width: int, height: int, cold: Color, ho
     return text[:-1]
 
 
-def _requests(recent: list[Json], most: int) -> Table:
-    table = Table(
-        "Time", "API", "Read", "Reused", "Wrote", "tok/s", "Hits", "Ended by", box=None, pad_edge=False, expand=True
-    )
-    for entry in recent[::-1][:most]:
-        rate, when = entry["expert_hit_rate"], time.strftime("%H:%M:%S", time.localtime(entry["time"]))
-        counts = (entry["prompt_tokens"] - entry["cached_tokens"], entry["cached_tokens"], entry["output_tokens"])
-        hits = "" if rate is None else f"{rate:.0%}"
-        table.add_row(
-            when, entry["api"], *(f"{count:,}" for count in counts), f"{entry['speed']:.1f}", hits, entry["reason"]
-        )
+def _open_row(request: Json) -> list[str]:
+    read = f"{request['prompt_tokens']:,}" if request["prompt_tokens"] else ""
+    return [
+        f"{request['seconds']:.0f} s ago",
+        request["api"],
+        request["model"],
+        "",
+        read,
+        "",
+        "",
+        "",
+        "",
+        request["stage"],
+    ]
+
+
+def _ended_row(request: Json) -> list[str]:
+    start = [time.strftime("%H:%M:%S", time.localtime(request["time"])), request["api"], request["model"]]
+    if "code" in request:
+        return [*start, "", "", "", "", "", "", f"refused {request['status']}"]
+    counts = (request["prompt_tokens"] - request["cached_tokens"], request["cached_tokens"], request["output_tokens"])
+    rate = request["expert_hit_rate"]
+    figures = [f"{request['waited']:.1f}", *(f"{count:,}" for count in counts), f"{request['speed']:.1f}"]
+    return [*start, *figures, "" if rate is None else f"{rate:.0%}", request["reason"]]
+
+
+def _requests(status: Json, most: int) -> Table:
+    """Open requests first. They leave a third of the rows to the latest that were answered or refused."""
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), expand=True)
+    for heading in ("Time", "API", "Model", "Wait", "Read", "Reused", "Wrote", "tok/s", "Hits", "State"):
+        is_cut_first = heading in ("API", "Model")
+        table.add_column(heading, no_wrap=True, ratio=1 if is_cut_first else None)
+    ended = sorted(status["recent"] + status["refused"], key=lambda request: request["time"], reverse=True)
+    open_rows = most - min(len(ended), most // 3)
+    for row in [*map(_open_row, status["open"][:open_rows]), *map(_ended_row, ended)][:most]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
@@ -73,8 +98,11 @@ def _memory(status: Json) -> str:
         lines.append(f"{place}: {format_size(planned)}" + (f", experts {format_size(experts)}" if experts else ""))
     if engine:
         lines.append(f"Resident: {format_size(engine['resident_bytes'])}")
+    if not totals:
+        return "\n".join([*lines, "The cache's figures are shown only to the server's account."])
+    if engine:
         lines.append(f"Prefixes in RAM: {format_size(engine['prefix_ram_bytes'])}")
-        lines.append(f"Prefixes on disk: {format_size(engine.get('saved_bytes', 0))}")
+        lines.append(f"Prefixes on disk: {format_size(engine['saved_bytes'])}")
         lines.append(f"KV cache: {engine['cells_used']:,}/{plan['context']:,}")
     return "\n".join([*lines, f"Prompt tokens reused: {totals['cached'] / max(totals['prompt'], 1):.0%}"])
 
@@ -125,9 +153,10 @@ class MonitorApp(App[None]):
         title = f"{describe_state(status)} · q quits · {server.url} · {status['model']}"
         heading.update(printable("\n".join([title, *(task["text"] for task in status["tasks"][:_MOST_TASKS])])))
         self.query_one("#memory", Static).update(_memory(status))
-        requests.update(_requests(status["recent"], max(1, requests.size.height - 1)))
+        requests.update(_requests(status, max(1, requests.size.height - 1)))
+        requests.border_title = f"Requests: {status['open_count']} open"
         self._show_speed(engine["tokens_written"] if engine else 0)
-        if engine:
+        if engine and "routing" in engine:
             self._show_experts(engine["routing"])
         else:
             self._routes = self._heat = 0.0
@@ -151,6 +180,7 @@ class MonitorApp(App[None]):
         if np.shape(self._routes) != routes.shape:  # another model's
             self._routes = self._heat = 0.0
         new = np.maximum(routes - self._routes, 0)
-        self._routes, self._heat = routes, self._heat * (_FADE if new.any() else 1) + new
+        fade = _FADE if new.any() else 1
+        self._routes, self._heat = routes, self._heat * fade + new
         cold, hot = (Color.parse(self.theme_variables[name]) for name in ("surface", "accent"))
         panel.update(heat_map(np.asarray(self._heat), panel.size.width, panel.size.height, cold, hot))

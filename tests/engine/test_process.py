@@ -1,13 +1,20 @@
 """The engine's two processes: stalls, restarts and what reaches the log."""
 
 import logging
+import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
-from strata_cli.base.errors import RequestError
+from strata_cli.base.errors import ContextOverflowError, RequestError
+from strata_cli.engine import tokenizer_client
+from strata_cli.engine.process import ModelChangedError
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.events import FinishReason, PrefixSource
 from strata_cli.engine.types.request import Request
@@ -50,6 +57,51 @@ def test_a_tokenizer_that_dies_is_replaced_and_the_engine_is_untouched(tiny):
         assert model.engine.tokenize(["abc"]) == tokens and model.engine.pid == pid
         with pytest.raises(RequestError, match="Token ids"):
             model.engine.detokenize([10**9])
+
+
+@needs_signals
+def test_a_hung_tokenizer_shows_in_the_state_and_its_replacement_answers_every_question(tiny, monkeypatch):
+    monkeypatch.setattr(tokenizer_client, "UNRESPONSIVE_SECONDS", 1)
+    with load(tiny) as model, ThreadPoolExecutor(8) as pool:
+        engine, hung = model.engine, tokenizer_process()
+        tokens = engine.tokenize(["abc"])
+        hung.send_signal(signal.SIGSTOP)
+        answers = [pool.submit(engine.tokenize, ["abc"]) for _ in range(8)]
+        eventually(lambda: engine.state == "stalled")
+        hung.kill()
+        assert [answer.result() for answer in answers] == [tokens] * 8
+        eventually(lambda: engine.state == "running")
+
+
+def test_a_prompt_is_checked_against_the_context_of_the_engine_that_will_run_it(tiny):
+    with load(tiny) as model:
+        engine, request = model.engine, Request(prompt=[5] * 600, max_tokens=1)
+        engine.check(request)
+        engine.spec = replace(engine.spec, options=replace(engine.spec.options, max_context=512))
+        psutil.Process(engine.pid).kill()
+        eventually(lambda: engine.state == "stopped")
+        with pytest.raises(ContextOverflowError, match="context of 512"):
+            EventStream(engine, request)
+
+
+@needs_signals
+def test_a_reply_during_which_the_file_changes_fails_and_nothing_more_is_run_or_saved(tiny, tmp_path, home):
+    path = Path(shutil.copy(tiny, tmp_path))
+    with load(path, disk_cache_gib=1) as model:
+        engine, process = model.engine, psutil.Process(model.engine.pid)
+        request = Request(prompt=engine.tokenize([TEXT * 6]), max_tokens=2)
+        process.suspend()
+        stream = EventStream(engine, request)
+        with path.open("r+b") as file:
+            file.write(tiny.read_bytes())
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+        finish = list(stream)[-1]
+        assert finish.reason is FinishReason.FAILED and str(path) in finish.detail
+        for work in (lambda: engine.tokenize(["abc"]), lambda: EventStream(engine, request)):
+            with pytest.raises(ModelChangedError):
+                work()
+    assert not list(home.rglob("*.kv"))
 
 
 def test_llama_cpps_warnings_reach_the_log(tiny, caplog):

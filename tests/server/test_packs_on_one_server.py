@@ -84,6 +84,23 @@ def test_a_file_that_was_moved_and_served_again_still_answers_to_its_old_name(ho
         assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == ["mine-2"]
 
 
+def test_every_name_of_a_pack_gets_that_pack_and_one_that_has_gone_gets_no_other(packs, home, tiny):
+    manifest = home / "packs/letters/pack.json"
+    origin = {"source": "example/Letters-GGUF", "revision": "1" * 40, "quant": "Q8_0"}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | origin))
+    with serving("noise-1.5") as server:
+        for name in ("example/letters-gguf", "LETTERS", "letters:latest", "example/Letters-GGUF:Q8_0", "gpt-5"):
+            assert complete(server, name) == "defghi"
+        assert " model=letters " in server.log() and "gpt-5" not in server.log()
+        shutil.rmtree(home / "packs/noise-1.5")
+        succeeds("models", "remove", "letters")
+        for name in ("letters", "example/Letters-GGUF", "example/Letters-GGUF:Q4_0", "noise-1.5", "granite", "gpt-5"):
+            refusal = server.post("/v1/completions", model=name, prompt="abc")
+            assert refusal.status_code == 404 and ("letters" if name == "gpt-5" else name) in refusal.text
+        assert server.http.get("/v1/models").json()["data"] == []
+        eventually(lambda: not psutil.Process(server.record.pid).children())
+
+
 def test_logs_follows_a_foreground_server_to_its_end(home, tiny):
     assert "No server has run" in fails("logs")
     with start("serve", tiny, "--port", 0) as server:

@@ -11,6 +11,7 @@ import httpx2
 from strata_cli.base.errors import ContextOverflowError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.progress import Reporter
+from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.prompt.prompter import Prompter
 from strata_cli.chat.prompt.template import Template
@@ -37,8 +38,9 @@ class ScriptedEngine:
         self.gate = threading.Event()  # a reply waits here after `pause_after` characters
         self.pause_after = None
         self.seconds_per_token = 0
-        self.spec = SimpleNamespace(options=EngineOptions(parallel=1))
-        self.info = SimpleNamespace(plan=_Plan(), sees_pictures=True)
+        shards = SimpleNamespace(paths=["scripted.gguf"])
+        self.spec = SimpleNamespace(options=EngineOptions(parallel=1), sampling=Sampling(), shards=shards)
+        self.info = SimpleNamespace(plan=_Plan(), sees_pictures=True, bos_text="", eos_text="")
         self.state, self.restarts = "running", 0
         self.cancelled = set()
         self._submitting = threading.Lock()
@@ -108,15 +110,20 @@ class ScriptedModel(ChatModel):
 class ScriptedLoader:
     """Loading waits at `gate`, and fails for a name in `broken`."""
 
-    former_names = frozenset()
-
     def __init__(self, *models):
         self.models, self.first = {model.name: model for model in models}, models[0].name
         self.loaded, self.broken, self.gate = [], {}, threading.Event()
+        self.changed = set()  # the names of loaded models that are to count as stale
         self.gate.set()
 
     def names(self):
         return sorted(self.models)
+
+    def resolve(self, text):
+        return next((name for name in self.models if name.lower() == text.lower()), None)
+
+    def has_changed(self, model):
+        return model.name in self.changed
 
     def opener(self, name, context):
         def load(reporter):
@@ -126,6 +133,7 @@ class ScriptedLoader:
             if name in self.broken:
                 raise self.broken[name]
             self.loaded.append(name)
+            self.changed.discard(name)
             self.models[name].engine.state = "running"
             return self.models[name]
 

@@ -46,9 +46,13 @@ def _tagged(message: Message, number: int) -> Message:
 
 def _flatten(parts: Sequence[PromptPart]) -> str:
     """A picture takes one character."""
-    return "".join(
-        part.replace(_PICTURE, " ") if isinstance(part, str) else _PICTURE * isinstance(part, Picture) for part in parts
-    )
+    texts = []
+    for part in parts:
+        if isinstance(part, str):
+            texts.append(part.replace(_PICTURE, " "))
+        elif isinstance(part, Picture):
+            texts.append(_PICTURE)
+    return "".join(texts)
 
 
 def _find_tags(tagged: str) -> Iterator[_Tag]:
@@ -80,9 +84,8 @@ def _weights(roles: Sequence[str], tags: list[_Tag]) -> dict[int, float]:
     loop = next((number for number in range(user + 1, len(roles)) if roles[number] == "assistant"), len(roles))
     spoken = [tag.offset for tag in tags if roles[tag.message] != "system"]
     asked = [tag.offset for tag in tags if user <= tag.message < loop]
-    reminded = [
-        tag.offset for tag in tags if tag.message > loop and roles[tag.message] == "system"
-    ]  # may act as a user
+    # A system message inside a tool loop may act as a user's.
+    reminded = [tag.offset for tag in tags if tag.message > loop and roles[tag.message] == "system"]
     weights = dict.fromkeys(asked[:1], _EDIT) | dict.fromkeys(asked[-1:] + reminded[-1:], _TOOL_LOOP)
     return weights | dict.fromkeys(spoken[:1], _HEAD) | {tag.offset: _NEXT_TURN for tag in tags[-1:]}
 
@@ -97,9 +100,9 @@ def find_landmarks(
         return []
     tags, last = list(_tags_in(_flatten(prompt), _flatten(tagged))), len(turn.messages) - 1
     weights, final = _weights([message.role for message in turn.messages], tags), {tag.message: tag for tag in tags}
-    return [
-        Landmark(
-            tag.offset, weights.get(tag.offset, 0), min(tag.message + (tag.is_end and tag is final[tag.message]), last)
-        )
-        for tag in tags
-    ]
+    landmarks = []
+    for tag in tags:
+        ends_message = tag.is_end and tag is final[tag.message]
+        message = min(tag.message + 1, last) if ends_message else tag.message
+        landmarks.append(Landmark(tag.offset, weights.get(tag.offset, 0), message))
+    return landmarks

@@ -1,21 +1,17 @@
 """A chat template, run in a sandbox, and what trying it out shows it can do."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
-from datetime import datetime
 from functools import cache, cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
+from strata_cli.base.cancellation import stop_if_cancelled
 from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import EFFORTS
+from strata_cli.chat.prompt.sandbox import compile_template
 
 # For a model that has none, such as a base model.
 PLAIN_TEMPLATE = (
@@ -54,44 +50,12 @@ _ROUND_TRIP = [_USER, *_exchange(PROBE_ARGUMENTS)]
 _PROBE_VALUE = str(PROBE_ARGUMENTS["key"])
 
 
-class _GenerationTag(Extension):
-    """transformers' {% generation %} only marks text for training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """As in transformers, and unlike Jinja's own, it doesn't escape HTML. Escapes would hide the seams in a text."""
-    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=False, **layout)
-
-
 class Template:
     def __init__(self, source: str, bos_text: str, eos_text: str) -> None:
         self.source = source
         self._efforts = cache(self._find_efforts)
-        # Kimi's templates append to lists, so a template gets its own copy of whatever it is given.
-        environment = SandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        environment.filters |= {"tojson": _to_json, "from_json": json.loads}
-        environment.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda layout: datetime.now().strftime(layout),
-            "bos_token": bos_text,
-            "eos_token": eos_text,
-            "functions": "",  # FireFunction's template fails without these two
-            "datetime": "",
-        }
         try:
-            self._template = environment.from_string(source)
+            self._template = compile_template(source, bos_text, eos_text)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             line = f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise StrataError(
@@ -106,9 +70,10 @@ class Template:
         pieces, size = [], 0
         try:
             for piece in self._template.generate({**arguments, "messages": messages, "add_generation_prompt": True}):
+                stop_if_cancelled()
                 pieces.append(piece)
                 if (size := size + len(piece)) > _MOST_CHARACTERS:
-                    _refuse(f"it makes more than {_MOST_CHARACTERS:,} characters")
+                    raise jinja2.TemplateError(f"it makes more than {_MOST_CHARACTERS:,} characters")
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The model's chat template refused this conversation: {error}") from None
         return "".join(pieces)
