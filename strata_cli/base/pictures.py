@@ -47,6 +47,9 @@ def _decoded(data: bytes) -> "Iterator[Image]":
             shorter, longer = sorted(image.size)
             if shorter * longer > MAX_PICTURE_PIXELS or longer > MAX_PICTURE_ASPECT * shorter:
                 raise RequestError(_TOO_LARGE)
+            # A phone's JPEG may hold further frames too, but those are previews and depth maps.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise RequestError("A picture is animated, and a model sees only one frame. Send the frames apart.")
             with _decoding:
                 image.load()
                 with suppress(Exception):  # damaged Exif data is no reason to refuse the pixels

@@ -40,6 +40,7 @@ class Message:
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     call_id: str = ""  # of the call that a tool message answers
+    name: str = ""  # of who spoke, in a chat of several
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Turn:
             raise RequestError("There are no messages. Send at least one.")
         if any(message.calls and message.role != "assistant" for message in self.messages):
             raise RequestError("Only the assistant's messages can hold tool calls. Correct the role.")
+        if self.continues and self.messages[-1].calls:
+            raise RequestError("A message with tool calls can't be continued. Send the calls' results after it.")
         if self.effort not in (None, *EFFORTS):
             raise RequestError(f"The effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}.")
         if self.schema is not None and self.grammar is not None:

@@ -131,6 +131,14 @@ def test_odd_files_give_the_pixels_of_plain_ones(data, greys):
     assert Picture(data).pixels() == (2, 1, bytes(grey for grey in greys for _ in range(3)))
 
 
+def test_an_animation_is_refused_and_a_photo_with_a_preview_is_not():
+    first, second = (Image.new("RGB", (4, 2), colour) for colour in ("red", "blue"))
+    for kind in ("GIF", "PNG", "WEBP"):
+        with pytest.raises(RequestError, match="animated"):
+            Picture(saved(first, kind, save_all=True, append_images=[second])).size()
+    assert Picture(saved(first, "MPO", save_all=True, append_images=[second])).size() == (4, 2)
+
+
 def test_a_photo_is_turned_upright():
     (exif := Image.Exif())[0x0112] = 6
     photo = Picture(saved(Image.new("RGB", (4, 2)), "JPEG", exif=exif))
@@ -145,6 +153,6 @@ def test_a_damaged_picture_that_passes_the_check_can_be_read(kind, place, patch)
     try:
         width, height = picture.size()
     except RequestError as error:
-        assert "damaged" in str(error) or "megapixels" in str(error)
+        assert any(word in str(error) for word in ("damaged", "megapixels", "animated"))
     else:
         assert len(picture.pixels()[2]) == width * height * 3

@@ -21,7 +21,7 @@ from strata_cli.server.errors import ApiError
 from strata_cli.server.guards import parse_body
 from tests.support.bodies import APIS, BODIES, answer, picture_part, png
 from tests.support.scripted import ScriptedModel
-from tests.support.tiny import THINKING_CHATML
+from tests.support.tiny import CHATML, THINKING_CHATML
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = APIS
 TALKING = (CHAT, MESSAGES, RESPONSES)
@@ -31,8 +31,8 @@ PDF = base64.b64encode(b"%PDF-1.4").decode()
 RED = base64.b64encode(png("red")).decode()
 
 
-def ask(api, history=HELLO, says="Hi", sees=True, **fields):
-    model = ScriptedModel(says)
+def ask(api, history=HELLO, says="Hi", sees=True, template=CHATML, **fields):
+    model = ScriptedModel(says, template=template)
     model.engine.info.sees_pictures = sees
     given = {COMPLETIONS: {"prompt": "Hello"}, RESPONSES: {"input": history}}.get(api, {"messages": history})
     reply, events = answer(model, api, json.dumps(given | fields).encode())
@@ -108,6 +108,10 @@ def test_what_is_not_honoured_is_refused_by_name_unless_it_asks_for_nothing(api)
         (CHAT, {"guided_json": "{"}, "guided_json must be"),
         (COMPLETIONS, {"json_schema": {"not": {}}}, "json_schema can't be enforced"),
         (MESSAGES, {"messages": user({"type": "tool_use", "name": "f"})}, "Only the assistant's"),
+        (CHAT, {"messages": step(CHAT, "")[:1], "continue_final_message": True}, "can't be continued"),
+        (CHAT, {"chat_template_kwargs": {"tools": []}}, "can't set tools"),
+        (CHAT, {"tools": [tool(CHAT, "f"), tool(CHAT, "f", description="Other")]}, "Two different tools"),
+        (RESPONSES, {"input": [*HELLO, {"type": "hologram"}]}, "'hologram'"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 256}, "repeat_last_n"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "web_search is a hosted"),
@@ -216,11 +220,76 @@ def unreadable_parts(api):
 def test_what_cannot_be_read_is_refused_in_a_new_question_and_is_a_placeholder_everywhere_else(api):
     for words, part in [*unreadable_parts(api).items(), ("can't see pictures", picture_part(api, RED))]:
         sees = "can't see" not in words
-        with pytest.raises(RequestError, match=words):
-            ask(api, user(part), sees=sees)
-        for history in (user(part) + HELLO, HELLO + step(api, [part]), HELLO + step(api, "Read.") + user(part)):
-            assert "was left out here" in ask(api, history, sees=sees).prompt
-        assert "was left out here" in ask(api, user(part), sees=sees, tools=[tool(api, "find")]).prompt
+        answered, tools = [*HELLO, {"role": "assistant", "content": "Hi"}], [tool(api, "find")]
+        for question in (user(part), user(part) + HELLO, answered + user(part)):
+            for offered in ([], tools):
+                with pytest.raises(RequestError, match=words):
+                    ask(api, question, sees=sees, tools=offered)
+        for history in (
+            user(part) + answered + HELLO,
+            HELLO + step(api, [part]),
+            HELLO + step(api, "Read.") + user(part),
+            answered + user(part) + HELLO,  # it was refused, and the agent kept it
+        ):
+            assert "was left out here" in ask(api, history, sees=sees, tools=tools).prompt
+
+
+def text_file(api, data, media_type):
+    encoded = base64.b64encode(data).decode()
+    file = {"filename": "a.csv", "file_data": f"data:{media_type};base64,{encoded}"}
+    return {
+        CHAT: {"type": "file", "file": file},
+        MESSAGES: {"type": "document", "source": {"type": "base64", "media_type": media_type, "data": encoded}},
+        RESPONSES: {"type": "input_file", **file},
+    }[api]
+
+
+@pytest.mark.parametrize("api", TALKING)
+def test_a_text_file_is_read_in_its_charset_or_refused(api):
+    for charset, text in {"cp932": "東京", "Windows-1252": "5 €", "UTF-16LE": "é", "utf-8": "\ufeffé"}.items():
+        prompt = ask(api, user(text_file(api, text.encode(charset), f'text/csv; charset="{charset}"'))).prompt
+        assert f"\n{text.lstrip(chr(0xFEFF))}<" in prompt
+    for data, media_type in [
+        ("é".encode("cp1252"), "text/csv"),
+        ("é".encode("cp1252"), "text/csv;charset=utf-8"),
+        ("ab".encode("utf-16-le"), "text/csv"),
+        (b"a", "text/csv;charset=klingon"),
+        (b"a", "text/csv;charset=punycode"),
+    ]:
+        with pytest.raises(RequestError, match="UTF-8"):
+            ask(api, user(text_file(api, data, media_type)))
+
+
+@pytest.mark.parametrize("api", TALKING)
+def test_a_name_reaches_a_template_that_shows_it(api):
+    template = "{% for m in messages %}[{{ m.name }}|{{ m.content }}]{% endfor %}"
+    spoken = [("user", "ann"), ("assistant", "bot"), ("user", "bo"), ("system", "a"), ("system", "b"), ("user", "cy")]
+    history = [{"role": role, "name": name, "content": "Hi"} for role, name in spoken]
+    assert ask(api, history, template=template).prompt == "[ann|Hi][bot|Hi][bo|Hi][a|Hi\n\nb: Hi][cy|Hi]"
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "words"),
+    [
+        (CHAT, {"messages": [{"role": "system", "content": "x-anthropic-billing-header: 1\nBe kind."}]}, "\nBe kind."),
+        (CHAT, {"messages": [{"role": "user", "content": "Look", "images": [RED]}]}, "Look<picture>"),
+        (CHAT, {"messages": [{"role": "assistant", "content": "Well", "refusal": "No"}, *HELLO]}, "Well\nNo"),
+        (MESSAGES, {"messages": user({"type": "web_fetch_tool_result", "content": "東京" * 200})}, "東京" * 200),
+        (RESPONSES, {"input": user({"type": "input_file", "file_data": "data:text/plain,text%21"})}, "text!"),
+        (
+            RESPONSES,
+            {
+                "tools": [
+                    {"type": "namespace", "name": "ci", "description": "Ask first", "tools": [tool(RESPONSES, "f")]}
+                ]
+            },
+            "Ask first",
+        ),
+    ],
+    ids=["after the billing header", "images", "refusal", "text without spaces", "plain data URL", "namespace"],
+)
+def test_no_input_is_dropped(api, fields, words):
+    assert words in ask(api, **fields).prompt
 
 
 def test_older_pictures_give_way_sixteen_at_a_time():

@@ -20,26 +20,27 @@ _UNSEEN = Placeholder(
 _CROWDED_OUT = Placeholder(
     "A picture",
     "only the newest pictures are kept",
-    f"A message can have up to {MAX_PICTURES} pictures. Send fewer at a time.",
+    f"A question can have up to {MAX_PICTURES} pictures. Send fewer at a time.",
 )
 
 
-def _new_question(turn: Turn) -> int | None:
-    """The place of a message that its author can still correct, and so is better told of a fault.
-
-    An agent has none: it keeps a refused message, and sends what its tools found as user messages too.
-    """
-    places = [place for place, message in enumerate(turn.messages) if message.role != "system"]
-    is_agent = turn.tools or any(message.role == "tool" for message in turn.messages)
-    return places[-1] if places and turn.messages[places[-1]].role == "user" and not is_agent else None
+def _new_question(turn: Turn) -> range:
+    """The places of the messages that a person has just written, and can still correct."""
+    roles = [message.role for message in (turn.messages[:-1] if turn.continues else turn.messages)]
+    start = max((place + 1 for place, role in enumerate(roles) if role in ("assistant", "tool")), default=0)
+    if start and roles[start - 1] == "tool":  # agents send the files that a tool found as user messages
+        return range(0)
+    if start and turn.tools:  # an agent keeps a refused message, so its user goes on by writing another
+        start = max((place for place, role in enumerate(roles) if role == "user" and place > start), default=start)
+    return range(start, len(roles))
 
 
 def _count_pictures(messages: Sequence[Message]) -> int:
     return sum(isinstance(part, Picture) for message in messages for part in message.parts)
 
 
-def _pictures_to_drop(turn: Turn) -> int:
-    total, newest = _count_pictures(turn.messages), _count_pictures(turn.messages[-1:])
+def _pictures_to_drop(turn: Turn, question: range) -> int:
+    total, newest = _count_pictures(turn.messages), _count_pictures(turn.messages[question.start if question else -1 :])
     excess = max(total - MAX_PICTURES, 0)
     return max(excess, min(-(-excess // _DROPPED_TOGETHER) * _DROPPED_TOGETHER, total - newest))
 
@@ -48,13 +49,14 @@ def _if_readable(picture: Picture) -> Picture | Placeholder:
     try:
         picture.size()
     except RequestError as error:
-        return Placeholder("A picture", "it is damaged, too large or in an unknown format", str(error))
+        return Placeholder("A picture", "it is damaged, animated, too large or in an unknown format", str(error))
     return picture
 
 
 def prepare_turn(turn: Turn, *, sees_pictures: bool) -> Turn:
     """Raises RequestError only for what is in a new question. It decodes new pictures, so call it in a thread."""
-    question, to_drop, messages = _new_question(turn), _pictures_to_drop(turn), []
+    question = _new_question(turn)
+    to_drop, messages = _pictures_to_drop(turn, question), []
     for place, message in enumerate(turn.messages):
         parts: list[str | Picture] = []
         for given in message.parts:
@@ -62,7 +64,7 @@ def prepare_turn(turn: Turn, *, sees_pictures: bool) -> Turn:
             if isinstance(given, Picture):
                 part = _UNSEEN if not sees_pictures else _CROWDED_OUT if to_drop > 0 else _if_readable(given)
                 to_drop -= 1
-            if isinstance(part, Placeholder) and place == question:
+            if isinstance(part, Placeholder) and place in question:
                 raise RequestError(part.refusal)
             parts.append(str(part) if isinstance(part, str) else part)
         messages.append(replace(message, parts=parts))

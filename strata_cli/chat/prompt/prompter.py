@@ -21,7 +21,7 @@ from strata_cli.engine.types.request import Request, Thinking
 
 WRAP_UP = "\n\nI have thought about this for long enough, and will answer now."
 
-_RESERVED_ARGUMENTS = ("messages", "tools", "bos_token", "eos_token", "raise_exception", "strftime_now")
+_RESERVED_ARGUMENTS = {"messages", "tools", "bos_token", "eos_token", "raise_exception", "strftime_now"}
 _UNKNOWN_FORMAT = (
     "The chat template offers tools in a format that Strata doesn't know, so the model is asked for a generic one, "
     "and may call tools badly. --chat-template gives it another template."
@@ -73,8 +73,9 @@ class Prompter:
         return {"enable_thinking": think, **((thoughts.on if think else thoughts.off) if thoughts else {})}
 
     def _template_arguments(self, turn: Turn) -> dict[str, Any]:
-        given: dict[str, Any] = self._escaper.guard(dict(turn.template_arguments))
-        arguments = {name: value for name, value in given.items() if name not in _RESERVED_ARGUMENTS}
+        if reserved := turn.template_arguments.keys() & _RESERVED_ARGUMENTS:
+            raise RequestError(f"chat_template_kwargs can't set {min(reserved)}, which Strata sets. Leave it out.")
+        arguments: dict[str, Any] = self._escaper.guard(dict(turn.template_arguments))
         if turn.effort is not None:
             name = self.format.thoughts.effort_argument if self.format.thoughts else "reasoning_effort"
             arguments.pop("reasoning_effort", None)

@@ -1,7 +1,10 @@
 """Puts a conversation in the form that a template takes, making up for whatever the template can't show."""
 
+import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
+from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import MAX_NESTING, Json, nesting, parse_json
 from strata_cli.base.pictures import Picture
 from strata_cli.chat.conversation import Message, Tool, ToolCall
@@ -14,12 +17,17 @@ from strata_cli.chat.prompt.template import Template
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
-_BILLING_HEADER = "x-anthropic-billing-header:"  # it changes with every request, and would void the prefix cache
+# It changes with every request, and would void the prefix cache.
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def _is_billing_header(part: object) -> bool:
-    return isinstance(part, str) and part.startswith(_BILLING_HEADER)
+def _without_billing_header(parts: Sequence[str | Picture]) -> Iterator[str | Picture]:
+    for part in parts:
+        if isinstance(part, Picture) or not _BILLING_HEADER.search(part):
+            yield part
+        elif rest := _BILLING_HEADER.sub("", part):
+            yield rest
 
 
 def _arguments(call: ToolCall) -> Json:
@@ -42,6 +50,11 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def _with_speaker(name: str, content: str) -> str:
+    """For a name that can't go in a field of its own."""
+    return f"{name}: {content}" if name else content
+
+
 def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
     later_calls: list[Json] = []
     for message in messages:
@@ -58,8 +71,21 @@ class MessageWriter:
     def __init__(self, template: Template, format_: Format, escaper: Escaper) -> None:
         self._template, self._format, self._escaper = template, format_, escaper
 
+    @cached_property
+    def _takes_name_with_calls(self) -> bool:
+        """Inkling's template reads an assistant's name as its tool's, and refuses any other."""
+        call = {"id": "call00000", "type": "function", "function": {"name": "tool", "arguments": {}}}
+        result = {"role": "tool", "content": "result", "tool_call_id": "call00000", "name": "tool"}
+        try:
+            self._template.render(
+                [{"role": "user", "content": "question"}, _assistant("", "", [call]) | {"name": "agent"}, result], {}
+            )
+        except RequestError:
+            return False
+        return True
+
     def _content(self, message: Message, pictures: Sequence[Picture]) -> str:
-        parts = [part for part in message.parts if not (message.role == "system" and _is_billing_header(part))]
+        parts = list(_without_billing_header(message.parts) if message.role == "system" else message.parts)
         content = ""
         for before, part in zip([None, *parts], parts, strict=False):
             if isinstance(part, str):
@@ -72,19 +98,20 @@ class MessageWriter:
         guard, names = self._escaper.guard, dict[str, str]()
         pictures = [part for message in messages for part in message.parts if isinstance(part, Picture)]
         for message in paired(messages, self._format.calls.call_id):
-            content = self._content(message, pictures)
+            content, name = self._content(message, pictures), guard(message.name)
+            speaker = {"name": name} if name else {}
             if message.role == "assistant":
                 names = {call.id: call.name for call in message.calls}
                 functions = [(call.id, {"name": call.name, "arguments": _arguments(call)}) for call in message.calls]
                 calls = guard([{"id": id_, "type": "function", "function": function} for id_, function in functions])
-                yield _assistant(content, guard(message.reasoning), calls)
+                yield _assistant(content, guard(message.reasoning), calls) | speaker
             elif message.role == "tool" and message.call_id:
                 identity = guard({"tool_call_id": message.call_id, "name": names[message.call_id]})
                 yield {"role": "tool", "content": content, **identity}
             elif message.role == "tool":
-                yield _result_as_text(content)
+                yield _result_as_text(_with_speaker(name, content))
             elif message.role == "user" or content.strip("\n"):
-                yield {"role": message.role, "content": content}
+                yield {"role": message.role, "content": content, **speaker}
 
     def _with_user(self, messages: list[Json]) -> list[Json]:
         """Many templates insist that a user speaks first. An agent's history, once summarized, may have no user."""
@@ -102,12 +129,17 @@ class MessageWriter:
         if message["role"] != "assistant":
             return message
         content, reasoning, calls = message["content"], message["reasoning_content"], message.get("tool_calls")
+        speaker = {"name": message["name"]} if "name" in message else {}
         if calls and not (native and template.shows_calls):
             written = self._format.calls.write([call["function"] for call in calls])
-            return _assistant("\n".join(filter(None, (content, written))), reasoning)
+            return _assistant("\n".join(filter(None, (content, written))), reasoning) | speaker
+        if calls and speaker and not self._takes_name_with_calls:
+            speaker = {}
         if calls and not template.takes_text_with_calls:
-            return _assistant("", _joined(reasoning, content), calls)
-        return message if content or calls or template.takes_empty_answer else _assistant(" ", reasoning)
+            content, reasoning = "", _joined(reasoning, content)
+        elif not (content or calls or template.takes_empty_answer):
+            content = " "
+        return _assistant(content, reasoning, calls or ()) | speaker
 
     def _joins(self, earlier: Json, message: Json) -> bool:
         if earlier["role"] == "tool":
@@ -126,8 +158,12 @@ class MessageWriter:
             )
             message: Json = given | {"role": "user", "joins": True} if refused else given
             if written and self._joins(written[-1], message):
-                content = _joined(written[-1]["content"], message["content"])
                 kept = message if "tool_calls" in message else written[-1]
+                texts = [
+                    _with_speaker("" if each.get("name") == kept.get("name") else each.get("name", ""), each["content"])
+                    for each in (written[-1], message)
+                ]
+                content = _joined(*texts)
                 written[-1] = kept | {"content": content, "joins": message.get("joins", False)}
             else:
                 written.append(message)

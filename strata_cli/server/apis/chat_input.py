@@ -71,6 +71,8 @@ class _Call(Lenient):
 class _Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[_Part | str] = ""
+    name: str = ""
+    images: Items[_Part | str] = Field(default_factory=list)  # beside the content, as Ollama and OpenRouter have them
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: Any = ""
@@ -87,11 +89,16 @@ class _Message(Lenient):
         return data if content is None or are_parts else data | {"content": as_text(content)}
 
     def read(self) -> Message:
-        given = [self.content or self.refusal] if isinstance(self.content, str) else self.content
+        given = [self.content] if isinstance(self.content, str) else self.content
         parts = [part for each in given for part in ([each] if isinstance(each, str) else each.read())]
+        if self.refusal:
+            parts = [*filter(None, parts), self.refusal]
+        for image in self.images:
+            parts += [picture_part(image)] if isinstance(image, str) else image.read()
         reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
         calls = self.tool_calls or ([_Call(function=self.function_call)] if self.function_call else [])
-        return Message(_ROLES[self.role], parts, reasoning, [call.read() for call in calls], self.tool_call_id)
+        role = _ROLES[self.role]
+        return Message(role, parts, reasoning, [call.read() for call in calls], self.tool_call_id, self.name)
 
 
 class _Function(Lenient):

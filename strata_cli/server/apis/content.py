@@ -3,19 +3,24 @@
 import base64
 import codecs
 import json
+import re
 from collections.abc import Container
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from strata_cli.base.errors import RequestError
+from strata_cli.base.errors import RequestError, StrataError
+from strata_cli.base.files import decode_text
 from strata_cli.base.pictures import Picture
+from strata_cli.base.text import encodable
 from strata_cli.chat.conversation import Placeholder
 
 Part = str | Picture
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
-_LONGEST_WORD = 300  # in a record of what a hosted tool did, a longer one is encoded data
+_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^;"'\s]+)""")
+_NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")  # Python has codecs for these too
+_ENCODED_DATA = re.compile(r"(data:[^,]{0,100},)?[A-Za-z0-9+/=_-]{300,}")  # in a record of what a hosted tool did
 
 
 def _from_base64(data: str) -> bytes | None:
@@ -50,9 +55,29 @@ def picture_part(source: str) -> Part:
         return Placeholder("A picture", "it is too large", str(error))
 
 
-def _text_of(data: bytes) -> str:
-    has_wide_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if has_wide_mark else "utf-8-sig", errors="replace")
+def _text_of(data: bytes, media_type: str, what: str) -> str:
+    """In the charset that the media type states, or else as Strata reads any file. Raises StrataError."""
+    if not (stated := _CHARSET.search(media_type)):
+        return decode_text(data, what)
+    charset = stated[1][:40]
+    try:
+        if codecs.lookup(charset).name in _NOT_CHARSETS:
+            raise LookupError(charset)
+        return encodable(data.decode(charset)).removeprefix("\ufeff")
+    except (LookupError, ValueError):
+        raise StrataError(f"{what} can't be read in the charset {charset!r}. Send it as UTF-8.") from None
+
+
+def _text_file(data: bytes | None, media_type: str, what: str) -> str:
+    if data is None:
+        return Placeholder(what, "its data is damaged", f"{what} has data that is not valid base64.")
+    try:
+        text = _text_of(data, media_type, what)
+    except StrataError as error:
+        return Placeholder(what, "its text can't be decoded", str(error))
+    if "\0" in text:
+        return Placeholder(what, "it is not text", f"{what} holds zero bytes, as no text does. Send it as UTF-8.")
+    return text
 
 
 def file_parts(name: str, source: str, media_type: str = "") -> list[Part]:
@@ -61,11 +86,14 @@ def file_parts(name: str, source: str, media_type: str = "") -> list[Part]:
     media_type = own_type or media_type.lower()
     if media_type.startswith("image/"):
         return [picture_part(source)]
-    if media_type.startswith(_TEXT_TYPES) and (decoded := _from_base64(data)) is not None:
-        return [*labels(File=name), _text_of(decoded)]
-    what = "A PDF" if "pdf" in media_type or name.lower().endswith(".pdf") else "A file"
-    refusal = f"{what} can't be read as a document or file part. Send its text, or its pages as pictures."
-    return [Placeholder(f"{what} ({name[:80]})" if name else what, "you can only read it as plain text", refusal)]
+    kind = "A PDF" if "pdf" in media_type or name.lower().endswith(".pdf") else "A file"
+    what = f"{kind} ({name[:80]})" if name else kind
+    if media_type.startswith(_TEXT_TYPES) and source:
+        is_plain_url = own_type and "base64" not in own_type
+        decoded = unquote_to_bytes(data) if is_plain_url else _from_base64(data)
+        return [*labels(File=name), _text_file(decoded, media_type, what)]
+    refusal = f"{kind} can't be read as a document or file part. Send its text, or its pages as pictures."
+    return [Placeholder(what, "you can only read it as plain text", refusal)]
 
 
 def unknown_part(kind: str) -> Placeholder:
@@ -88,7 +116,7 @@ def _legible(value: Any) -> Any:
         }
     if isinstance(value, list):
         return [_legible(item) for item in value]
-    return "(left out)" if isinstance(value, str) and len(value) > _LONGEST_WORD and " " not in value else value
+    return "(left out)" if isinstance(value, str) and _ENCODED_DATA.fullmatch(value) else value
 
 
 def opaque_unless(data: Any, known: Container[str]) -> Any:

@@ -105,6 +105,8 @@ class _Block(Lenient):
                 return _parts(self.content, toolbox)
             case "tool_reference" | "tool_addition" | "tool_removal":
                 return [self._tool_change(toolbox)]
+            case "tool_use" | "tool_result":  # out of place: a message reads its own
+                return [unknown_part(self.type)]
             case kind if self.text or kind in ("text", *_NOT_CONTENT):
                 return [self.text] if self.text else []
         return [self.record if self.type.endswith(_RECORDS) else unknown_part(self.type)]
@@ -119,6 +121,7 @@ def _parts(content: str | list[_Block] | Json, toolbox: Toolbox) -> list[Part]:
 class _Message(Lenient):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | Items[_Block] = ""
+    name: str = ""
     output_config: Effort | None = None
 
     def read(self, toolbox: Toolbox) -> Iterator[Message]:
@@ -126,13 +129,15 @@ class _Message(Lenient):
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            parts = ["Error:"] * result.is_error + _parts(result.content, toolbox)
-            yield Message("tool", parts, call_id=result.tool_use_id)
+            heading: list[Part] = ["Error:"] if result.is_error else []
+            yield Message("tool", heading + _parts(result.content, toolbox), call_id=result.tool_use_id)
         calls = [
             ToolCall(block.name, json.dumps(block.input), block.id) for block in blocks if block.type == "tool_use"
         ]
-        if (parts := _parts(self.content, toolbox)) or calls or not results:
-            yield Message(role, parts, "".join(block.thinking for block in blocks), calls)
+        others = [block for block in blocks if block.type not in ("tool_use", "tool_result")]
+        parts = _parts(self.content if isinstance(self.content, str) else others, toolbox)
+        if parts or calls or not results:
+            yield Message(role, parts, "".join(block.thinking for block in blocks), calls, name=self.name)
 
 
 class _ToolChoice(Lenient):

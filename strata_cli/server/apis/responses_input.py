@@ -66,7 +66,10 @@ def _flattened(tools: Iterable[DeclaredTool]) -> Iterator[DeclaredTool]:
     for tool in tools:
         if tool.type == "namespace":
             inherited = {"namespace": tool.name} | ({"defer_loading": True} if tool.defer_loading else {})
-            yield from _flattened(inner.model_copy(update=inherited) for inner in tool.tools)
+            members = [inner.model_copy(update=inherited) for inner in tool.tools]
+            if members and tool.description:  # said once, since a server of many tools may have long instructions
+                members[0].description += f"\n\nAbout all the tools of {tool.name}: {tool.description}"
+            yield from _flattened(members)
         else:
             yield tool
 
@@ -133,11 +136,11 @@ class _Item(Lenient):
     def _load_tools(self, toolbox: Toolbox) -> list[Part]:
         return [toolbox.load(tool.read()) for tool in _flattened(self.tools) if tool.is_own]
 
-    def read(self, toolbox: Toolbox) -> Message:
+    def read(self, toolbox: Toolbox, *, is_last: bool) -> Message:
         match self.type:
             case "message":
                 role: Role = "system" if self.role == "developer" else self.role
-                return Message(role, _parts(self.content))
+                return Message(role, _parts(self.content), name=self.name)
             case "reasoning":
                 return Message("assistant", reasoning="".join(map(str, _parts(self.content or self.summary))))
             case "tool_search_output":
@@ -152,14 +155,19 @@ class _Item(Lenient):
                 raise RequestError(_REFUSED_ITEMS[kind])
             case kind if kind.endswith("_call"):  # of a hosted or built-in tool
                 return Message("assistant", [self.record])
-        is_legible = self.type.endswith(("_output", "_reminder"))
-        return Message("system", [self.record if is_legible else unknown_part(self.type)])
+        if self.type.endswith(("_output", "_reminder")):
+            return Message("system", [self.record])
+        if is_last:
+            raise RequestError(unknown_part(self.type).refusal)
+        # As plain text it is never refused: an item such as a compaction is history, even before the first answer.
+        return Message("system", [str(unknown_part(self.type))])
 
 
 def _joined(items: list[Message]) -> Message:
     """One turn of the assistant's arrives as several items."""
     parts, calls = [part for item in items for part in item.parts], [call for item in items for call in item.calls]
-    return Message("assistant", parts, "".join(item.reasoning for item in items), calls)
+    name = next((item.name for item in items if item.name), "")
+    return Message("assistant", parts, "".join(item.reasoning for item in items), calls, name=name)
 
 
 class _ToolChoice(DeclaredTool):
@@ -216,7 +224,9 @@ class Body(Conversing):
 
     def _messages(self, toolbox: Toolbox) -> list[Message]:
         messages = [Message("system", [self.instructions])]
-        for role, run in groupby((item.read(toolbox) for item in self._items), lambda message: message.role):
+        given = self._items
+        read = (item.read(toolbox, is_last=item is given[-1]) for item in given)
+        for role, run in groupby(read, lambda message: message.role):
             items = list(run)
             messages += [_joined(items)] if role == "assistant" else items
         return messages

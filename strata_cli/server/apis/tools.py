@@ -63,6 +63,8 @@ class Toolbox:
         self._hosted: list[str] = []
 
     def declare(self, tool: Tool, *, deferred: bool = False) -> None:
+        if (self._listed.get(tool.name) or self._deferred.get(tool.name) or tool) != tool:
+            raise RequestError(f"Two different tools are named {tool.name}. Give each a name of its own.")
         (self._deferred if deferred else self._listed)[tool.name] = tool
 
     def declare_hosted(self, kind: str, name: str = "") -> None:

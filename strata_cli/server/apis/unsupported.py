@@ -39,6 +39,7 @@ _GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
     "Put the model's own fill-in-the-middle tokens in the prompt.": {"suffix": _OFF},
     "Put what the model should read in the request's messages or prompt, and shorten it yourself.": {
         **dict.fromkeys(("documents", "prompt_embeds", "truncate_prompt_tokens", "compaction"), _OFF),
+        **dict.fromkeys(("system", "system_prompt", "instructions", "images", "image_data"), _OFF),
         "prompt": _OFF,  # a stored one, on Responses
     },
     "Start the server with --chat-template, or write the prompt yourself on Completions.": {
