@@ -1,6 +1,7 @@
 """Brings .venv up to date, showing progress on standard error, and then runs Strata from it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,11 +13,33 @@ from strata_cli.installer.hardware import SetupError, System, choose_accelerator
 from strata_cli.installer.jobs import run_steps, say
 from strata_cli.installer.steps import Step, environment_python, model_step, plan_steps
 
+_VENV_ENTRIES = {"bin", "Scripts", "include", "Include", "lib", "Lib", "lib64", ".gitignore", "setup"}
+_VENV_PACKAGES = {"pip", "setuptools", "wheel"}
+_PYTHON_LINK = re.compile(r"python(3(\.\d+t?)?)?")
+_FINGERPRINT = re.compile(rb"([0-9a-f]{64})?")  # what a step's record holds. The environment's is empty.
+
+
+def _refuse_foreign_environment(venv: Path) -> None:
+    """The set-up replaces packages and links, which it may do only in a new environment, or one that is Strata's."""
+    if not venv.is_dir() or (venv / "setup" / "environment.done").exists():
+        return
+    found = (*venv.glob("lib/*/site-packages/*.dist-info"), *venv.glob("Lib/site-packages/*.dist-info"))
+    others = {path.name.partition("-")[0].lower() for path in found} - _VENV_PACKAGES
+    if "strata_cli" in others:
+        return
+    if not (venv / "pyvenv.cfg").exists():
+        others |= set(os.listdir(venv)) - _VENV_ENTRIES
+    if others:
+        raise SetupError(
+            f"{venv} was not made by this set-up, and holds things of its own, such as {min(others)}.\n"
+            "Move it away and run this again, or install Strata into it with `pip install .`."
+        )
+
 
 @contextmanager
 def _only_installer(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
+    with (folder / "lock").open("a") as lock:
         if sys.platform != "win32":
             import fcntl
 
@@ -30,9 +53,10 @@ def _make_environment(root: Path, python: Path) -> None:
         return
     say("Making .venv")
     for stale in marker.parent.glob("*.done"):
-        stale.unlink()
+        if _FINGERPRINT.fullmatch(stale.read_bytes()):
+            stale.unlink()
     for link in python.parent.glob("python*"):  # they may point to a Python that has been removed
-        if not link.exists():
+        if _PYTHON_LINK.fullmatch(link.name) and not link.exists():
             link.unlink()
     result = subprocess.run(
         [sys.executable, "-m", "venv", str(root / ".venv")], capture_output=True, text=True, check=False
@@ -49,6 +73,7 @@ def install(root: Path, system: System, extras: Sequence[str], arguments: Sequen
     """Returns the environment's Python. `arguments` are those that `strata` is about to be run with."""
     records, python = root / ".venv" / "setup", environment_python(root, system)
     gpu = choose_accelerator(system)
+    _refuse_foreign_environment(root / ".venv")
     with _only_installer(records):
 
         def pending(steps: list[Step]) -> list[Step]:

@@ -107,7 +107,7 @@ class HubSafetensors(_Convertible):
 
     def is_unchanged_since(self, pack: Pack) -> bool:
         """Most commits change only the model card, so the files are compared with those of the pack's commit."""
-        if pack.manifest.revision == self._repository.revision:
+        if self._repository.is_no_newer_than(pack.manifest):
             return True
         try:
             then = open_repository(self.origin, pack.manifest.revision, Reporter())

@@ -16,7 +16,8 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import require_space
 from strata_cli.base.progress import Reporter, Update
 from strata_cli.packs.digests import file_sha256
-from strata_cli.packs.hub import RemoteFile, Repository, TransientError, with_retries
+from strata_cli.packs.hub import RemoteFile, Repository, with_retries
+from strata_cli.packs.hub_requests import TransientError
 from strata_cli.packs.work_folder import WorkFolder
 
 RANGE_BYTES = 16 * 2**20  # part of the .done format: its lines are offsets of ranges this long

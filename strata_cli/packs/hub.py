@@ -2,10 +2,9 @@
 
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +12,6 @@ from typing import TypeVar
 import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
@@ -24,26 +22,17 @@ from strata_cli.packs.header import (
     MalformedHeaderError,
     parse_header,
 )
+from strata_cli.packs.hub_requests import TransientError, endpoint, session, status_error, stream
 from strata_cli.packs.manifest import Manifest
 from strata_cli.packs.shards import is_draft_head_name
 
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16)
-_LONGEST_WAIT = 310  # the Hub counts requests in windows of five minutes
 _SHORTEST_WAIT_TOLD = 5
 _EXPIRED = (400, 401, 403, 404, 410)  # how stores refuse a signed address that is too old
-_TIMEOUT = httpx2.Timeout(60, connect=10)
 _CHECK_SECONDS = 5  # for asking whether a pack is up to date, which a start waits for
 _SAFE_NAME = re.compile(r"\w[\w.+=,@() -]{0,200}")
-
-
-class TransientError(Exception):
-    """A failure that may pass."""
-
-    def __init__(self, reason: str, wait: float = 0) -> None:
-        super().__init__(reason)
-        self.wait = wait
 
 
 @dataclass(frozen=True)
@@ -85,6 +74,10 @@ class Repository:
             return False
         return manifest.revision == self.revision or (manifest.branch == self.branch and not manifest.replaced)
 
+    def is_no_newer_than(self, manifest: Manifest) -> bool:
+        """The commit in the Hub's cache may be older than the pack's, and so is never taken for an update."""
+        return manifest.revision == self.revision or self.offline is not None
+
     def cached(self, file: RemoteFile) -> Path | None:
         """The file in the Hub's own cache, if some other tool has fetched it."""
         found = huggingface_hub.try_to_load_from_cache(self.name, file.path, revision=self.revision)
@@ -93,13 +86,15 @@ class Repository:
     @contextmanager
     def open(self, file: RemoteFile, start: int, end: int) -> Iterator[httpx2.Response]:
         """Asks for bytes [start, end). A server that ignores ranges answers 200 with the whole file."""
-        url = huggingface_hub.hf_hub_url(self.name, file.path, revision=self.revision, endpoint=_endpoint())
+        url = huggingface_hub.hf_hub_url(self.name, file.path, revision=self.revision, endpoint=endpoint())
         address, wanted = self._addresses.get(file.path, url), {"Range": f"bytes={start}-{end - 1}"}
         with ExitStack() as requests:
-            response = requests.enter_context(_get(address, wanted))
+            response = requests.enter_context(stream(address, wanted))
             if address != url and response.status_code in _EXPIRED:
                 requests.close()
-                response = requests.enter_context(_get(url, wanted))  # with no range, the Hub refuses the largest files
+                response = requests.enter_context(
+                    stream(url, wanted)
+                )  # with no range, the Hub refuses the largest files
             self._accept(file, response)
             sent = response.headers.get("Content-Range", "")
             if response.status_code == 206 and not sent.startswith(f"bytes {start}-"):
@@ -108,7 +103,7 @@ class Repository:
 
     def _accept(self, file: RemoteFile, response: httpx2.Response) -> None:
         if response.status_code not in (200, 206):
-            raise _status_error(self.name, response)
+            raise status_error(self.name, response)
         if response.history:
             self._addresses[file.path] = str(response.url)
 
@@ -143,77 +138,6 @@ class Repository:
             raise StrataError(f"{file.path} in {self.name} is not a valid GGUF file: {reason}.\nChoose another.")
 
 
-def _endpoint() -> str:
-    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-
-
-def _session() -> httpx2.Client:
-    """It is made on first use, from the environment's proxies and certificates."""
-    try:
-        return huggingface_hub.get_session()
-    except ImportError:
-        raise StrataError(
-            "A SOCKS proxy is set, and the package that speaks to one is missing.\n"
-            f"Run `{sys.executable} -m pip install socksio`, or unset ALL_PROXY and HTTPS_PROXY."
-        ) from None
-    except (ValueError, httpx2.InvalidURL):  # not quoted, since the address may hold a password
-        raise StrataError(
-            "The proxy's address in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY, or a host in NO_PROXY, can't be used.\n"
-            "Start the address with http://, https:// or socks5://, or unset it."
-        ) from None
-    except OSError as error:
-        raise StrataError(
-            f"Can't load the certificates that SSL_CERT_FILE or SSL_CERT_DIR names: {error.strerror or error}.\n"
-            "Correct the path, or unset the variable."
-        ) from None
-
-
-def _get(url: str, headers: dict[str, str]) -> AbstractContextManager[httpx2.Response]:
-    headers = {**headers, "Accept-Encoding": "identity"}
-    if url.startswith(f"{_endpoint()}/") and (token := huggingface_hub.get_token()):
-        headers["Authorization"] = f"Bearer {token}"  # httpx drops it on a redirect to another origin
-    return _session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT)
-
-
-def _seconds_to_wait(response: httpx2.Response) -> int:
-    # RateLimit comes with other answers too, where it only says when the quota is renewed.
-    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
-    after = response.headers.get("Retry-After", "")
-    return min(max(limit.reset_in_seconds + 1 if limit else 0, int(after) if after.isdecimal() else 0), _LONGEST_WAIT)
-
-
-def _status_error(repository: str, response: httpx2.Response) -> Exception:
-    status, code = response.status_code, response.headers.get("X-Error-Code")
-    if status == 429:
-        reason = "HTTP 429, too many requests (an HF_TOKEN raises the limit)"
-        return TransientError(reason, _seconds_to_wait(response))
-    if status == 408 or status >= 500:
-        return TransientError(f"HTTP {status}", _seconds_to_wait(response))
-    if code == "GatedRepo":
-        return StrataError(
-            f"{repository} is gated: its authors must grant you access.\n"
-            f"Accept their terms at {_endpoint()}/{repository}, then set HF_TOKEN to a token of that account."
-        )
-    if code == "RevisionNotFound":
-        return StrataError(f"{repository} has no such branch or commit. Pass just {repository} for the newest.")
-    if status == 402:
-        return StrataError(
-            f"The Hub asks for payment before it sends {repository} (HTTP 402): an account is past a quota.\n"
-            f"Check yours at {_endpoint()}/settings/billing. If it is in order, the limit is the publisher's."
-        )
-    if status == 403:
-        return StrataError(
-            f"Access to {repository} is forbidden (HTTP 403).\n"
-            "Check that HF_TOKEN may read this repository, and that no proxy or firewall blocks the Hub's downloads."
-        )
-    if status not in (401, 404):  # the Hub gives both for a repository that is missing or private
-        return StrataError(f"The Hub refused a request for {repository} (HTTP {status}).\nSee its page there.")
-    return StrataError(
-        f"The Hub has no repository {repository} that you can read (HTTP {status}).\n"
-        "Check the spelling. If it is private, set HF_TOKEN."
-    )
-
-
 def with_retries(
     purpose: str,
     attempt: Callable[[], Result],
@@ -233,7 +157,7 @@ def with_retries(
                 reporter.notice(f"The Hub answered {reason}. Waiting {asked} seconds to {purpose}, as it asks.")
             sleep(max(wait, asked))
     raise StrataError(
-        f"Can't {purpose} from {_endpoint()}: {reason}.\nCheck the network and try again; a download resumes."
+        f"Can't {purpose} from {endpoint()}: {reason}.\nCheck the network and try again; a download resumes."
     )
 
 
@@ -245,11 +169,11 @@ def _is_safe(path: str) -> bool:
 @contextmanager
 def _api(name: str) -> Iterator[huggingface_hub.HfApi]:
     """The Hub's client, with its errors turned into ours."""
-    _session()
+    session()  # the client would make it, and let its errors through
     try:
-        yield huggingface_hub.HfApi(endpoint=_endpoint())
+        yield huggingface_hub.HfApi(endpoint=endpoint())
     except hub_errors.HfHubHTTPError as error:
-        raise _status_error(name, error.response) from None
+        raise status_error(name, error.response) from None
     except hub_errors.HFValidationError:
         raise StrataError(f"{name} is not a valid repository name. Pass it as org/repo.") from None
     except (ValueError, KeyError, TypeError):

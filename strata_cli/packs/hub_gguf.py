@@ -39,7 +39,7 @@ class HubGguf(Source):
     def is_unchanged_since(self, pack: Pack) -> bool:
         """Most commits change only the model card, or other quantizations."""
         manifest, files = pack.manifest, self._variant.files
-        if manifest.revision == self._repository.revision:
+        if self._repository.is_no_newer_than(manifest):
             return Path(manifest.files[0].path).name == files[0].name
         hashes = [file.sha256 for file in files]
         if None in hashes or hashes != [file.sha256 for file in manifest.files]:

@@ -156,6 +156,24 @@ def test_each_step_runs_again_only_when_what_it_depends_on_changes(tmp_path, mon
     assert steps_run(with_card) == ["llama.cpp", "kernels", "model"]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["notes.txt"],
+        ["pyvenv.cfg", "lib/python3.12/site-packages/torch-2.9.0.dist-info/RECORD"],
+        ["conda-meta/history"],
+    ],
+)
+def test_an_environment_of_the_users_is_left_as_it_is(tmp_path, files):
+    for name in files:
+        (tmp_path / ".venv" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / ".venv" / name).write_text("mine")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(SetupError, match="was not made by this set-up"):
+        runner.install(tmp_path, system(tmp_path), [])
+    assert set(tmp_path.rglob("*")) == before
+
+
 def script(folder, name, code, **options):
     """In the code, `tell(x)` makes a file with the process's number, and `hear(x)` waits for it."""
     start = (

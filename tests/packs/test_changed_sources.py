@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from huggingface_hub import constants
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs import packer as packer_module
@@ -145,6 +146,17 @@ def test_with_no_hub_the_pack_is_used_and_said_to_be_unchecked(shelf, published)
     name = shelf.run(published.repository).name
     published.close()
     assert shelf.run(published.repository).name == name and "without checking" in shelf.notices[-1]
+
+
+def test_an_older_commit_in_the_hubs_cache_does_not_replace_a_pack(shelf, published, write_gguf, home, monkeypatch):
+    cache = home.parent / "cache" / f"models--{published.repository.replace('/', '--')}"
+    write_gguf(cache / f"snapshots/{COMMIT}/small-Q8_0.gguf")
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(COMMIT)
+    published.push({"small-Q8_0.gguf": (second := write_gguf("second.gguf", 1).read_bytes())})
+    shelf.pack(published.repository, name="mine")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weights(shelf.pack(published.repository, name="mine")) == second
 
 
 def test_a_plain_quantization_is_not_answered_by_its_dynamic_namesake(shelf, empty_hub, write_gguf):
