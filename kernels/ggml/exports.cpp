@@ -1,4 +1,4 @@
-// The library's C interface. A function that can fail returns the reason, or an empty string.
+// The library's C interface. A function that can fail returns a status code.
 #include <cstring>
 
 #include "cpu/candidates.h"

@@ -14,4 +14,4 @@ def longest_of(words: Iterable[str]) -> str:
 
 
 def _rest(tails: set[str]) -> str:
-    return re.escape(min(tails)) if len(tails) == 1 else longest_of(tails) + "?" * ("" in tails)
+    return re.escape(min(tails)) if len(tails) == 1 else longest_of(tails) + ("?" if "" in tails else "")

@@ -17,7 +17,13 @@ from strata_cli.base.settings import resolve
 from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompt.prompter import format_name_of
-from strata_cli.clients.registry import running_servers
+from strata_cli.clients.registry import (
+    is_other_version,
+    is_suspended,
+    refuse_if_any_is_hidden,
+    running_servers,
+    why_unusable,
+)
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator
 from strata_cli.llama.parent.isolated import inspect_installation, provision_for, quantize
@@ -87,8 +93,10 @@ def _storage() -> Iterator[Finding]:
     writable = os.access(existing, os.W_OK) and existing.is_dir()
     fact = f"{folder}, {format_size(shutil.disk_usage(existing).free)} free, {len(Store().names())} packs"
     yield Finding("Data", fact, "" if writable else "Set STRATA_HOME to a folder that you can write to.", not writable)
-    for server in running_servers():
-        yield Finding("Server", f"{server.model} at {server.url}")
+    for server in running_servers(starting=True):
+        is_unusable = is_other_version(server) or is_suspended(server)
+        yield Finding("Server", f"{server.model} at {server.url}", why_unusable(server) if is_unusable else "")
+    refuse_if_any_is_hidden()
 
 
 def _model(reference: str | None, options: EngineOptions) -> Iterator[Finding]:

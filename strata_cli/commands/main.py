@@ -43,7 +43,9 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    from strata_cli.engine.kv.deletion import expire_cache
+
+    expire_cache()
 
 
 def main() -> None:

@@ -120,6 +120,9 @@ class Sequence:
             self._repeats = 0
         self._constraint.accept(token)
         self._append(token)
+        if parser.interjection:
+            text, parser.interjection = parser.interjection, ""
+            self._append_all(self._vocabulary.encode(text, continuing=True))
         if not self.finished and parser.thinking and self._output >= self._thinking_limit and self._reply.at_boundary:
             self._close_thinking([] if self._closings else self._wrap_up)
         return None
@@ -131,7 +134,10 @@ class Sequence:
         self._closings += 1
         self._reply.parser.thinking_was_cut = True
         self._reply.parser.may_think = self._closings < len(closings)
-        for token in wrap_up + self._vocabulary.encode(closing, continuing=True):
+        self._append_all(wrap_up + self._vocabulary.encode(closing, continuing=True))
+
+    def _append_all(self, tokens: list[int]) -> None:
+        for token in tokens:
             if not self.finished:
                 self._append(token)
 

@@ -23,7 +23,7 @@ from strata_cli.llama.threads import ThreadPool
 from strata_cli.llama.vision import Projector
 from strata_cli.llama.vocabulary import Vocabulary
 from strata_cli.planning.machine import Machine
-from strata_cli.planning.plan import RAM, ExpertEngine, Part, Plan, make_plan
+from strata_cli.planning.plan import MOST_OUTPUTS, RAM, ExpertEngine, Part, Plan, make_plan
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 _SHRINKS = (0.85, 0.85, 0.7, 0.5)  # of the memory that the plan took, after each failed allocation
@@ -114,7 +114,7 @@ class Model:
         self._kept_alive.append(loader)
         with reading_weights(spec, plan, self.kernels):
             self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
-        self.vocabulary = Vocabulary(self._handle)
+        self.vocabulary = Vocabulary(self._handle, spec.end_tokens)
         self.tiers = ExpertTiers(spec, plan, self.kernels, self._notices.append)
         undo.callback(self.tiers.close)
         self.tiers.warm(self._progress, engine.first_held(self.tiers.profile) if engine else None)
@@ -126,9 +126,8 @@ class Model:
         self.head = load_head(loader, self._handle, self.context, undo) if with_head else None
         self.projector = None
         if spec.projector:
-            self.projector = Projector(
-                spec.projector, self._handle, plan.threads, use_gpu=not plan.size(Part.PROJECTOR, RAM)
-            )
+            use_gpu, batch = not plan.size(Part.PROJECTOR, RAM), max(plan.prefill, MOST_OUTPUTS)
+            self.projector = Projector(spec.projector, self._handle, plan.threads, use_gpu=use_gpu, batch=batch)
         return True
 
     def _host_buffer_type(self) -> int:

@@ -46,7 +46,7 @@ def _chunk_tokens(chunk: int, tile: int) -> list[int]:
 
 
 class Projector:
-    def __init__(self, path: Path, model: int, threads: int, *, use_gpu: bool, batch: int = 2**31) -> None:
+    def __init__(self, path: Path, model: int, threads: int, *, use_gpu: bool, batch: int) -> None:
         """`batch` is the most tokens that the model reads in one step."""
         self._batch = batch
         mtmd.mtmd_helper_log_set(on_log, None)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +17,8 @@ _STRIPPED = " \t\n\r\v\f"
 
 
 class Vocabulary:
-    def __init__(self, model: int) -> None:
+    def __init__(self, model: int, end_tokens: Collection[int] = ()) -> None:
+        """`end_tokens` end a reply too, if they are special. An ordinary token there is a slip of the publisher's."""
         self.handle = llama.llama_model_get_vocab(model)
         self.size: int = llama.llama_vocab_n_tokens(self.handle)
         self.bos: int = llama.llama_vocab_bos(self.handle)
@@ -28,7 +29,8 @@ class Vocabulary:
         special = [token for token, kind in enumerate(kinds) if kind & _SPECIAL]
         self.special = {self.piece(token).decode(errors="replace"): token for token in special}
         self.control = frozenset(token for token in special if kinds[token] & llama.LLAMA_TOKEN_ATTR_CONTROL)
-        self.endings = frozenset(t for t in (*special, self.eos) if t >= 0 and llama.llama_vocab_is_eog(self.handle, t))
+        marked = (t for t in (*special, self.eos) if t >= 0 and llama.llama_vocab_is_eog(self.handle, t))
+        self.endings = frozenset(marked) | frozenset(special).intersection(end_tokens)
         self._strip_left = {
             text for text, token in self.special.items() if kinds[token] & llama.LLAMA_TOKEN_ATTR_LSTRIP
         }

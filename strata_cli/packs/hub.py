@@ -92,9 +92,8 @@ class Repository:
             response = requests.enter_context(stream(address, wanted))
             if address != url and response.status_code in _EXPIRED:
                 requests.close()
-                response = requests.enter_context(
-                    stream(url, wanted)
-                )  # with no range, the Hub refuses the largest files
+                # With no range, the Hub refuses the largest files.
+                response = requests.enter_context(stream(url, wanted))
             self._accept(file, response)
             sent = response.headers.get("Content-Range", "")
             if response.status_code == 206 and not sent.startswith(f"bytes {start}-"):

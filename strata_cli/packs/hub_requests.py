@@ -1,7 +1,6 @@
 """Requests to the Hub, and what its refusals mean."""
 
 import os
-import sys
 from contextlib import AbstractContextManager
 
 import httpx2
@@ -30,11 +29,6 @@ def session() -> httpx2.Client:
     """It is made on first use, from the environment's proxies and certificates."""
     try:
         return huggingface_hub.get_session()
-    except ImportError:
-        raise StrataError(
-            "A SOCKS proxy is set, and the package that speaks to one is missing.\n"
-            f"Run `{sys.executable} -m pip install socksio`, or unset ALL_PROXY and HTTPS_PROXY."
-        ) from None
     except (ValueError, httpx2.InvalidURL):  # not quoted, since the address may hold a password
         raise StrataError(
             "The proxy's address in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY, or a host in NO_PROXY, can't be used.\n"

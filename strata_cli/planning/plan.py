@@ -144,13 +144,22 @@ def _contexts(shape: ModelShape, options: EngineOptions) -> list[int]:
     return [options.max_context] if options.max_context else sorted({min(c, longest) for c in _CONTEXTS})[::-1]
 
 
-def _last_resort(inputs: PlanInputs, context: int, prefill: int, every_layer: int) -> Plan | DoesNotFitError:
+def _prefills(inputs: PlanInputs, *, on_gpu: bool) -> list[int]:
+    """Largest first. Unless it is asked for, none is too small for a picture."""
+    if inputs.options.prefill:
+        return [inputs.options.prefill]
+    gpu_prefills = _GPU_PREFILLS if inputs.shape.experts else _GPU_PREFILLS[-1:]
+    usual = gpu_prefills if on_gpu else (_CPU_PREFILL,)
+    return sorted({max(prefill, inputs.shape.picture_batch) for prefill in usual}, reverse=True)
+
+
+def _last_resort(inputs: PlanInputs, context: int, every_layer: int) -> Plan | DoesNotFitError:
     """Moves layers to the CPU until the rest fit the GPUs. A cache size that was asked for is not worth that."""
 
     @cache
     def without(layers: int) -> Plan | DoesNotFitError:
         gpu_layers = every_layer - layers
-        return _try(inputs, context, prefill if gpu_layers else inputs.options.prefill or _CPU_PREFILL, gpu_layers)
+        return _try(inputs, context, _prefills(inputs, on_gpu=gpu_layers > 0)[-1], gpu_layers)
 
     def suits_the_gpus(layers: int) -> bool:
         result = without(layers)
@@ -167,13 +176,11 @@ def _first_fit(inputs: PlanInputs) -> Plan | DoesNotFitError:
     """From the most comfortable choice to the most frugal."""
     shape, options, has_gpus = inputs.shape, inputs.options, bool(inputs.machine.gpus)
     contexts, every_layer = _contexts(shape, options), len(shape.layers) + 1 if has_gpus else 0
-    gpu_prefills = _GPU_PREFILLS if shape.experts else _GPU_PREFILLS[-1:]
-    prefills = (options.prefill,) if options.prefill else gpu_prefills if has_gpus else (_CPU_PREFILL,)
-    for context, prefill in product(contexts, prefills):
+    for context, prefill in product(contexts, _prefills(inputs, on_gpu=has_gpus)):
         result = _try(inputs, context, prefill, every_layer)
         if isinstance(result, Plan) and _is_modest(result):
             return result
-    return _last_resort(inputs, contexts[-1], prefills[-1], every_layer)
+    return _last_resort(inputs, contexts[-1], every_layer)
 
 
 def _solve(inputs: PlanInputs) -> Plan | DoesNotFitError:

@@ -42,6 +42,7 @@ class ModelShape:
     activation_width: int  # floats per token that are alive at once in a layer
     experts: int
     experts_used: int
+    picture_batch: int = 0  # the most tokens of a picture that must be read in one step
 
     def longest_context(self, rope_scale: float | None) -> int:
         return int(self.trained_context * (rope_scale or 1))

@@ -12,6 +12,7 @@ from strata_cli.packs.header import Header, read_header
 from strata_cli.packs.manifest import PROFILE_NAME, Pack
 from strata_cli.packs.shards import ShardSet
 from strata_cli.planning.file_stamps import FileStamp, stamp_of
+from strata_cli.planning.picture_batch import picture_batch
 from strata_cli.planning.plan import Plan
 from strata_cli.planning.shape import ModelShape, holds_head, model_shape
 
@@ -28,6 +29,7 @@ class ModelSpec:
     sampling: Sampling  # for requests that give none
     head_problem: str = ""  # why a draft head that there is, or should be, is not used
     stamps: tuple[FileStamp, ...] = ()  # of the shards, the projector and the head
+    end_tokens: tuple[int, ...] = ()  # that the publisher lists, which the file may not mark
 
     def changed_file(self) -> Path | None:
         """One of the model's files that has been written or replaced since this was made."""
@@ -47,11 +49,11 @@ class ModelSpec:
         return replace(self, draft=None, shape=shape, head_problem=problem)
 
 
-def _projector_bytes(projector: Path) -> int:
+def _with_projector(shape: ModelShape, projector: Path) -> ModelShape:
     header = read_header(projector)
     if header.architecture != "clip":
         raise StrataError(f"{projector} is not a vision projector.\nPass the model's mmproj file as --mmproj.")
-    return header.file_size
+    return replace(shape, projector_bytes=header.file_size, picture_batch=picture_batch(header))
 
 
 def _taps_layers(header: Header) -> bool:
@@ -85,12 +87,15 @@ def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
     draft = (options.mtp or next(iter(pack.paths("draft")), None)) if options.spec != 0 else None
     head = _separate_head(draft, is_asked_for=draft == options.mtp) if draft else ""
     draft, header, problem = (draft, head, "") if isinstance(head, Header) else (None, None, head)
-    shape = model_shape(shards.headers, header, _projector_bytes(projector) if projector else 0)
+    shape = model_shape(shards.headers, header)
+    if projector:
+        shape = _with_projector(shape, projector)
     if options.spec != 0 and not shape.draft_layers and shards.header.number("{}.nextn_predict_layers"):
         problem = problem or "the model's file declares an MTP head and doesn't hold it. --mtp takes a separate one"
     sampling = default_sampling(options, shards.header.metadata, pack.sampling)
     stamps = tuple(stamp_of(path) for path in (*shards.paths, projector, draft) if path)
     spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem, stamps)
+    spec = replace(spec, end_tokens=pack.manifest.end_tokens)
     return spec.without_head("") if options.spec == 0 else spec
 
 

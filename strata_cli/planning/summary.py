@@ -16,8 +16,8 @@ def describe_plan(plan: Plan) -> list[str]:
     settings = [
         f"Context {plan.context:,} tokens",
         f"prefill chunk {plan.prefill:,}",
-        f"{plan.threads} thread{'s' * (plan.threads > 1)}",
-        f"{plan.sequences} request{'s' * (plan.sequences > 1)} at once",
+        "1 thread" if plan.threads == 1 else f"{plan.threads} threads",
+        "1 request at once" if plan.sequences == 1 else f"{plan.sequences} requests at once",
     ]
     if plan.expert_engine:
         settings.append(f"--pcie-frac {plan.pcie_frac:g}")

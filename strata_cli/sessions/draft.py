@@ -21,7 +21,7 @@ def with_tokens(files: Sequence[Attachment], responder: Responder, check_in: Cal
         total += tokens
     if total >= responder.context:
         raise StrataError(
-            f"Nothing was attached: the prompt would have {total:,} tokens, and the context has {responder.context:,}.\n"
+            f"Nothing was attached: the prompt would have {total:,} tokens, in a context of {responder.context:,}.\n"
             "Attach less, or start again with a larger --max-context."
         )
     return counted

@@ -9,6 +9,7 @@ _ENDINGS = {
     FinishReason.MAX_TOKENS: "cut at the token limit",
     FinishReason.REPETITION: "cut for repeating itself",
     FinishReason.CONTEXT_FULL: "cut because the context is full",
+    FinishReason.BROKEN_CALL: "ended on a tool call that is not whole",
     FinishReason.CANCELLED: "stopped",
     FinishReason.FAILED: "failed",
     None: "interrupted",

@@ -107,15 +107,31 @@ def check_schema(format_, schema, chance):
     tool = Tool("f", parameters=encodable_json(schema))
     assert plain_schema(tool.parameters)["type"] == "object"
     matcher, data = LLMatcher(LLTokenizer("byte"), forced(format_, tool), log_level=0), b""
+    assert not matcher.is_error()
+    after_a_string = written(format_, {"a": "§"}).partition("§")[2]
+    endings = [text.encode() for text in ('"', "}", "]", ")", after_a_string, after_a_string.partition(">")[2])]
     while not matcher.is_stopped() and len(data) < 400:
-        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:128]) if bias]
-        ending = chance.choice([b'"', b"}", b"]", b")", written(format_, {"a": ""}).encode().partition(b"a>\n")[2]])
+        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
+        allowed = [byte for byte in allowed if byte < 128] or allowed
+        ending = chance.choice(endings)
         step = ending[: matcher.validate_tokens(list(ending))] or bytes(chance.sample(allowed, min(len(allowed), 1)))
         if not step or not matcher.consume_tokens(list(step)):
-            return
+            break  # the schema allows no value here
         data += step
-    if matcher.is_accepting():
-        assert isinstance(read(format_, tool, data.decode()), dict)
+    parser = ReplyParser(Expectation(replace(format_, thoughts=None), {"f": tool}, forced_call=True, constrained=True))
+    calls = CollectedReply().add([*parser.feed(data.decode(errors="replace")), *parser.finish()]).calls
+    assert [call.name for call in calls[:1]] in ([], ["f"]), data
+    if matcher.is_accepting() and calls[0].whole:
+        assert isinstance(json.loads(calls[0].arguments), dict), data
+    elif matcher.is_accepting():  # only markup inside a raw value can leave a call in doubt
+        assert format_.calls.arguments.raw_endings and parser.call_is_broken, data
+    return bool(calls) and calls[0].whole
+
+
+@EVERY_NOTATION
+@pytest.mark.parametrize("schema", [case[0] for case in CASES])
+def test_a_walk_through_a_forced_grammar_ends_in_a_whole_call(format_, schema):
+    assert any(check_schema(format_, schema, random.Random(seed)) for seed in range(20))
 
 
 @EVERY_NOTATION

@@ -2,6 +2,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 from hypothesis import given, settings
@@ -32,7 +33,7 @@ PROPERTIES = {
     "hot": {"type": "boolean"},
     "note": {"type": ["string", "null"]},
 }
-TOOLS = {"f": Tool("f", parameters={"type": "object", "properties": PROPERTIES})}
+TOOLS = {"f": Tool("f", parameters={"type": "object", "properties": PROPERTIES, "required": ["zip", "days"]})}
 THINKER, XML = replace(HERMES, thoughts=THINK), replace(QWEN_XML, thoughts=THINK)
 CALL = '<tool_call>\n{"name": "f", "arguments": {"zip": "a}\\"<"}}\n</tool_call>'
 WHOLE = ("f", '{"zip": "a}\\"<"}', True)
@@ -73,7 +74,7 @@ CASES = [
         {},
         ("", "", [("f", '{"days": 1}', True)], "tool_calls"),
     ),
-    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": }}', {}, ("", "", [("f", '{"a": ', False)], "end_of_turn")),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": }}', {}, ("", "", [("f", '{"a": ', False)], "broken_call")),
     (HERMES, CALL[:47], {"cause": FinishReason.MAX_TOKENS}, ("", "", [("f", '{"zip": ', False)], "max_tokens")),
     (HERMES, CALL[:20], {"cause": FinishReason.MAX_TOKENS, "forced_call": True}, ("", "", [], "max_tokens")),
     (HERMES, CALL[:-4], {"cause": FinishReason.MAX_TOKENS}, ("", "", [WHOLE], "max_tokens")),
@@ -260,7 +261,7 @@ def test_any_chunking_gives_the_same_result(format_):
 
 
 def check_grammar_walk(format_, matcher, chance):
-    """Returns whether the walk came to a call's end."""
+    """Returns whether the walk came to a whole call. Where values are raw, markup in one can leave it in doubt."""
     fragments, text = (
         fragments_of(format_),
         format_.calls.write([{"name": "NAME", "arguments": {}}]).rpartition("NAME")[0].replace("NAME", "f"),
@@ -275,14 +276,16 @@ def check_grammar_walk(format_, matcher, chance):
         assert matcher.consume_tokens(list(step))
         data += step
     calls = parse(format_, [data.decode(errors="replace")])[2]
-    assert not matcher.is_accepting() or (calls and calls[0][::2] == ("f", True)), data
-    return matcher.is_accepting()
+    if matcher.is_accepting():
+        assert calls[0][0] == "f" and (calls[0][2] or format_.calls.arguments.raw_endings), data
+    return matcher.is_accepting() and calls[0][2]
 
 
 @EVERY_FORMAT
 def test_whatever_the_grammar_allows_is_a_call_that_can_be_read(format_):
     matcher = matcher_of(format_)
-    assert sum(check_grammar_walk(format_, matcher.deep_copy(), random.Random(seed)) for seed in range(10))
+    walks = (check_grammar_walk(format_, matcher.deep_copy(), random.Random(seed)) for seed in range(200))
+    assert sum(islice(walks, 10)) or any(walks)
 
 
 TEXTS = st.text(st.characters(codec="utf-8"), max_size=12)
@@ -300,3 +303,12 @@ def test_what_a_format_writes_it_reads(format_, arguments, noise):
     _, text, calls, reason = parse(format_, [format_.calls.write([{"name": "f", "arguments": arguments}] * 2)])
     assert (text, [json.loads(call[1]) for call in calls], reason) == ("", [arguments] * 2, "tool_calls")
     assert parse(format_, [noise]) == parse(format_, noise)
+
+
+@EVERY_FORMAT
+def test_a_call_of_a_withheld_tool_never_leaves_an_empty_answer_that_looks_whole(format_):
+    call, options = format_.calls.write(CALLS[:1]), {"tools": {}, "withheld": frozenset("f")}
+    parser = ReplyParser(Expectation(format_, **options))
+    assert not parser.feed(call) and not parser.turn_over
+    assert parse(format_, [call, parser.interjection, "Oslo."], **options) == ("", "Oslo.", [], "end_of_turn")
+    assert parse(format_, [call, parser.interjection, call], **options) == ("", "", [], "broken_call")

@@ -111,4 +111,4 @@ kernels.find_library = lambda: pathlib.Path({str(folder / "strata_kernels.so")!r
 print("Loaded:", kernels.Kernels(library.Library()).description)
 """
     assert "Loaded: " in call(sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert "make_cuda_driver" in call("nm", "--undefined-only", next(folder.rglob("card.cpp.o")))
+    assert "make_cuda_driver" in call("nm", "--undefined-only", next(folder.rglob("device_hooks.cpp.o")))

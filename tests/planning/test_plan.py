@@ -9,6 +9,7 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.packs.header import Header, LongArray, TensorInfo
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
+from strata_cli.planning.picture_batch import picture_batch
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, DoesNotFitError, Part, make_plan
 from strata_cli.planning.shape import Layer, model_shape
 from tests.support.cards import card
@@ -200,3 +201,10 @@ def test_a_containers_limits_are_honoured(tmp_path):
     (tmp_path / "memory.stat").write_text("anon 100000000\nfile 150000000\n")
     (tmp_path / "cpu.max").write_text("150000 100000\n")
     assert (available_ram(tmp_path), usable_cores(tmp_path)) == (200_000_000, 1)
+
+
+def test_a_picture_that_needs_attention_both_ways_fits_one_batch_unless_a_batch_is_asked_for():
+    projector = Header({"general.architecture": "clip", "clip.projector_type": "gemma4v"}, (), 0)
+    shape, pc = replace(flagship("Q2_0"), picture_batch=picture_batch(projector)), machine(128)
+    assert make_plan(shape, pc, EngineOptions()).prefill == 1120
+    assert make_plan(shape, pc, EngineOptions(prefill=256)).prefill == 256

@@ -4,12 +4,22 @@ from typing import Any
 
 from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import Tool
-from strata_cli.chat.markup.format import Calls, Format, Thoughts
+from strata_cli.chat.markup.format import Calls, Format, OpenCall, Thoughts
 from strata_cli.chat.markup.json_arguments import JsonArguments
-from strata_cli.chat.markup.layout import escape
+from strata_cli.chat.markup.layout import Layout, escape, exactly
 from strata_cli.chat.markup.nested import NestedValues
 from strata_cli.chat.markup.rules import Rules, pattern, separated
-from strata_cli.chat.markup.values import RAW_QUOTE, dump, loose_members, loose_value, sign, write_key
+from strata_cli.chat.markup.scanner import Step
+from strata_cli.chat.markup.values import (
+    AFTER_A_VALUE,
+    RAW_QUOTE,
+    dump,
+    loose_members,
+    loose_value,
+    read_value,
+    sign,
+    write_key,
+)
 
 
 def _write(value: Any) -> str:
@@ -23,7 +33,7 @@ def _write(value: Any) -> str:
 class _Values(NestedValues):
     def string(self, schema: Json) -> str:
         if not (self.tool.strict and schema.keys() & {"pattern", "format"}):
-            return f"/{escape(RAW_QUOTE)}/ {self.rules.raw_string(schema, self.tool, escape(RAW_QUOTE))}"
+            return f"/{escape(RAW_QUOTE)}/ {self.rules.raw_string(schema, self.tool, escape(RAW_QUOTE), AFTER_A_VALUE)}"
         return self.rules.json(schema, self.tool)
 
     def other(self, schema: Json) -> str:
@@ -48,6 +58,22 @@ class _Values(NestedValues):
 
 
 class _Arguments(JsonArguments):
+    @property
+    def raw_endings(self) -> list[Layout]:
+        return [exactly(RAW_QUOTE)]
+
+    def read(self, call: OpenCall) -> Step[bool]:
+        """If the model had to be steered after a string began, it may have meant that string to go on."""
+        overruled: list[int] = []  # by the start of the first string
+
+        def emit(text: str) -> None:
+            if text == '"' and not overruled:
+                overruled.append(call.scanner.overruled)
+            call.emit(text)
+
+        whole = yield from read_value(call.scanner, emit)
+        return whole and (call.is_enforced or overruled in ([], [call.scanner.overruled]))
+
     def write(self, arguments: Json) -> str:
         return _write(arguments)
 

@@ -6,15 +6,16 @@ from strata_cli.base.json_values import MAX_NESTING, Json
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.markup.elements import typed
 from strata_cli.chat.markup.format import Arguments, Calls, Format, OpenCall, Thoughts
-from strata_cli.chat.markup.layout import KEY, escape, layout
+from strata_cli.chat.markup.layout import KEY, Layout, escape, layout
 from strata_cli.chat.markup.nested import NestedValues
 from strata_cli.chat.markup.rules import ANYTHING, Rules, either, members_of, pattern, takes_any_members
-from strata_cli.chat.markup.scanner import Step
+from strata_cli.chat.markup.scanner import Sink, Step
 from strata_cli.chat.markup.values import dump, inside_string
 from strata_cli.grammar.schemas import alternatives, properties_of, types_of
 
 _MARK = "]<]minimax[>["
 _START, _END = layout(f"·{_MARK}<{{key}}>"), layout(f"{_MARK}</{{key}}>")
+_NEXT_TAG = layout(f"·{_MARK}<")
 _LOOSE_END = layout(f"·{_MARK}</{{key}}>")
 _FINISH = f"{_MARK}</invoke>"
 _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}  # the first that is allowed
@@ -29,25 +30,34 @@ def _read_children(call: OpenCall, schema: Any, depth: int, *, is_array: bool) -
     while (found := (yield from call.scanner.match(_START, _LOOSE_END))) and found.layout is _START:
         key = found.fields["key"]
         call.emit(separator if is_array else f"{separator}{dump(key)}: ")
-        if depth >= MAX_NESTING or not (
-            yield from _read_element(call, items if is_array else properties.get(key), depth)
-        ):
+        child = items if is_array else properties.get(key)
+        if depth >= MAX_NESTING or not (yield from _read_element(call, key, child, depth)):
             return False
         separator = ", "
     call.emit("" if not found else "]" if is_array else "}")
     return found is not None
 
 
-def _read_element(call: OpenCall, schema: Any, depth: int) -> Step[bool]:
-    scanner, types = call.scanner, types_of(schema, call.tool.parameters)
-    if child := (yield from scanner.sees(_START)):
+def _read_text(call: OpenCall, key: str, sink: Sink) -> Step[bool]:
+    """Up to and including an element's end tag. One of another name, or that no tag follows, is part of the text."""
+    while end := (yield from call.scanner.until([_END], sink)):
+        tag = call.scanner.take(end.size)
+        is_its_own = end.fields["key"] == key or call.is_enforced  # the grammar takes any name there
+        if is_its_own and (yield from call.scanner.sees(_NEXT_TAG)):
+            return True
+        sink(tag)
+    return False
+
+
+def _read_element(call: OpenCall, key: str, schema: Any, depth: int) -> Step[bool]:
+    types = types_of(schema, call.tool.parameters)
+    streams, pieces = types == {"string"}, list[str]()
+    if not streams and (child := (yield from call.scanner.sees(_START))):
         is_array = child.fields["key"] == "item" and ("array" in types or "object" not in types)
         return (yield from _read_children(call, schema, depth + 1, is_array=is_array))
-    streams, pieces = types == {"string"}, list[str]()
     call.emit('"' if streams else "")
-    if not (end := (yield from scanner.until([_END], inside_string(call.emit) if streams else pieces.append))):
+    if not (yield from _read_text(call, key, inside_string(call.emit) if streams else pieces.append)):
         return False
-    scanner.take(end.size)
     empty = next((text for kind, text in _EMPTY.items() if kind in types), '""')
     call.emit('"' if streams else typed("".join(pieces), types) if pieces else empty)
     return True
@@ -62,8 +72,9 @@ def _write(value: Any) -> str:
 
 def _any_children(rules: Rules) -> str:
     """Defines `content` too, which is all that can follow a start tag."""
-    unmarked = rules.terminal(f"/{ANYTHING}/ & ~/{ANYTHING}{escape(_MARK)}{ANYTHING}/")
-    leaf, end = rules.terminal(f"{unmarked} /{_END.loose()}/"), pattern(_LOOSE_END.loose())
+    text = rules.terminal(f"/{ANYTHING}/ & ~/{_START.loose()}{ANYTHING}/")
+    leaf = f"{rules.text_until(_END.loose(), text)} {rules.more_text(_END.loose(), _NEXT_TAG.loose())}"
+    end = pattern(_LOOSE_END.loose())
     rules.define("element", f"/{_START.loose()}/ content")
     rules.define("content", f"element+ {end} | {leaf}")
     return f"element* {end}"
@@ -75,7 +86,7 @@ class _Values(NestedValues):
     end = escape(f"{_MARK}</") + r'[^<>"\n\x2F][^<>"\n]{0,255}>'
 
     def string(self, schema: Json) -> str:
-        return self.rules.raw_string(schema, self.tool, self.end)
+        return self.rules.raw_string(schema, self.tool, self.end, _NEXT_TAG.loose())
 
     def other(self, schema: Json) -> str:
         return f"{self.rules.json(schema, self.tool)} /{self.end}/"
@@ -102,6 +113,10 @@ class _Values(NestedValues):
 
 
 class _Arguments(Arguments):
+    @property
+    def raw_endings(self) -> list[Layout]:
+        return [_END]
+
     def beginnings(self) -> tuple[str, ...]:
         return (f"·{_MARK}<",)
 

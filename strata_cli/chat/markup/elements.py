@@ -1,16 +1,19 @@
 """Arguments that are one element each. Values are raw, so only the schema can tell 00501 the string from a number."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import Tool
+from strata_cli.chat.markup.element_readings import Keys, Tags, read_rest
 from strata_cli.chat.markup.format import Arguments, Calls, OpenCall
-from strata_cli.chat.markup.layout import KEY, Found, Layout, escape, exactly, layout
+from strata_cli.chat.markup.layout import KEY, LOOSE_GAP, Found, Layout, escape, exactly, layout
 from strata_cli.chat.markup.rules import (
     ANYTHING,
     Rules,
     either,
+    is_free_text,
     members_of,
     pattern,
     says_only,
@@ -37,6 +40,26 @@ def typed(raw: str, types: set[str]) -> str:
     return dump(raw) if kind == "string" or ("string" in types and not allowed) else value
 
 
+def _required_keys(tool: Tool) -> set[str]:
+    """Those that every branch of the schema requires."""
+    branches = alternatives(tool.parameters, tool.parameters)
+    return set.intersection(*({key for key, _, required in members_of(flat) if required} for flat in branches))
+
+
+class _Value:
+    """Passes a raw value on as JSON: a string as it comes, since it can be long, and any other once it is whole."""
+
+    def __init__(self, emit: Sink, types: set[str]) -> None:
+        self._emit, self._types, self._pieces = emit, types, list[str]()
+        self._streams = types == {"string"}
+        self.add = inside_string(emit) if self._streams else self._pieces.append
+        if self._streams:
+            emit('"')
+
+    def close(self) -> None:
+        self._emit('"' if self._streams else typed("".join(self._pieces), self._types))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Elements(Arguments):
     start: str  # of an element, with its {key} and perhaps its {type}
@@ -48,53 +71,87 @@ class Elements(Arguments):
     def beginnings(self) -> tuple[str, ...]:
         return (self.start.partition("{key}")[0], *self.finishes)
 
-    def read(self, call: OpenCall) -> Step[bool]:
-        unseen, separator = dict(properties_of(call.tool.parameters)), ""
-        properties, marks = dict(unseen), [layout(mark) for mark in (self.start, *self.finishes)]
-        call.emit("{")
-        while (found := (yield from call.scanner.match(*marks))) and found.layout is marks[0]:
-            key = found.fields["key"]
-            unseen.pop(key, None)
-            call.emit(f"{separator}{dump(key)}: ")
-            types = self._narrowed(types_of(properties.get(key), call.tool.parameters), found)
-            if not (yield from self._read_value(call, types, lambda key: key in unseen)):
-                return False
-            separator = ", "
-        call.emit("}" if found else "")
-        return found is not None
+    @cached_property
+    def raw_endings(self) -> list[Layout]:
+        return self._plain_ends[""]
 
-    def _narrowed(self, types: set[str], start: Found) -> set[str]:
+    @cached_property
+    def _sequels(self) -> list[Layout]:
+        """What can follow a value."""
+        return [layout(text) for text in (self.start, *self.finishes)]
+
+    @cached_property
+    def _plain_ends(self) -> dict[str, list[Layout]]:
+        """By the padding before the end tag. What follows the tag is left unread."""
+        sequels = [layout("¦" + text) for text in (self.start, *self.finishes)]
+        return {pad: [exactly(pad + self.end).followed_by(each) for each in sequels] for pad in ("", self.padding)}
+
+    def read(self, call: OpenCall) -> Step[bool]:
+        properties, seen = properties_of(call.tool.parameters), set[str]()
+        keys = Keys(seen, properties, _required_keys(call.tool))
+        call.emit("{")
+        while (start := (yield from self._read_sequel(call, keys))) and start.layout is self._sequels[0]:
+            call.emit(f"{', ' if seen else ''}{dump(start.fields['key'])}: ")
+            seen.add(start.fields["key"])
+            value = _Value(call.emit, self._types(start, properties, call.tool))
+            is_padded = bool((yield from call.scanner.match(exactly(self.padding))))
+            if not (yield from self._read_plain_value(call, value, is_padded=is_padded)):
+                return (yield from self._read_doubtful_rest(call, value, keys, properties, is_padded=is_padded))
+        call.emit("}" if start else "")
+        return start is not None
+
+    def _read_sequel(self, call: OpenCall, keys: Keys) -> Step[Found | None]:
+        found = yield from call.scanner.match(*self._sequels)
+        is_early_finish = found and found.layout is not self._sequels[0] and set(keys.required).difference(keys.seen)
+        if is_early_finish and call.is_enforced:  # the grammar then makes the model write what is missing
+            return (yield from call.scanner.match(*self._sequels)) or found
+        return found
+
+    def _types(self, start: Found, properties: Json, tool: Tool) -> set[str]:
         """The model's word on a value's type settles what the schema leaves open."""
+        types = types_of(properties.get(start.fields["key"]), tool.parameters)
         says_string = start.fields.get("type") == self.type_words.get("string", "string")
         return {"string"} if says_string and (not types or "string" in types) else types
 
-    def _slips(self, calls: Calls) -> list[Layout]:
-        """What shows that a value is over though its end tag is missing: the next element, or the next call."""
-        leads = [calls.closer + "·" + calls.opener, *calls.onward_leads]
-        return [layout(self.start), *(layout(self.finishes[0] + lead + calls.heads[0]) for lead in leads)]
+    def _read_plain_value(self, call: OpenCall, value: _Value, *, is_padded: bool) -> Step[bool]:
+        """Stops at the first markup. Returns whether that was the value's end, just as the format writes it."""
+        scanner, ends = call.scanner, self._plain_ends[self.padding if is_padded else ""]
+        if not (yield from scanner.match(*self._plain_ends[""])):  # an empty value may have one padding for both sides
+            markup = [exactly(self.padding + self.end), exactly(self.end), *self._sequels[:2]]
+            yield from scanner.until(markup, value.add)
+            if not (yield from scanner.match(*ends)):
+                return False
+        value.close()
+        return True
 
-    def _read_raw(self, call: OpenCall, sink: Sink, is_expected: Callable[[str], bool]) -> Step[bool]:
-        scanner, ends = call.scanner, [exactly(self.padding + self.end), exactly(self.end)]
-        slips = [] if call.tool.strict else self._slips(call.calls)
-        yield from scanner.match(exactly(self.padding))
-        while found := (yield from scanner.until([*ends, *slips], sink)):
-            if found.layout in ends:
-                scanner.take(found.size)
-            if "key" not in found.fields or is_expected(found.fields["key"]):
-                return True
-            sink(scanner.take(1))
-        return bool(slips and layout(self.finishes[0]).match(scanner.pending))
+    def _tags(self, calls: Calls) -> Tags:
+        openings = calls.openings([*calls.openers, *calls.weak_openers, *calls.onward_leads])
+        after_finish = layout(f"·«{calls.closer}»·«{calls.between}»·")
+        return Tags(self._sequels[0], self.end, self.padding, self._sequels[1:], after_finish, openings)
 
-    def _read_value(self, call: OpenCall, types: set[str], is_expected: Callable[[str], bool]) -> Step[bool]:
-        if types == {"string"}:  # these can be long, so they stream
-            call.emit('"')
-            whole = yield from self._read_raw(call, inside_string(call.emit), is_expected)
-            call.emit('"' if whole else "")
-            return whole
-        pieces: list[str] = []
-        if whole := (yield from self._read_raw(call, pieces.append, is_expected)):
-            call.emit(typed("".join(pieces), types))
-        return whole
+    def _read_doubtful_rest(
+        self, call: OpenCall, value: _Value, keys: Keys, properties: Json, *, is_padded: bool
+    ) -> Step[bool]:
+        """Holds the rest of the reply back, since only that shows where the value ends."""
+        scanner, overruled, pieces = call.scanner, call.scanner.overruled, list[str]()
+        turn_ends = [layout(f"{self.finishes[0]}·«{call.calls.closer}»·¦{ender}") for ender in call.enders]
+        turn_end = yield from scanner.until(turn_ends, pieces.append)
+        text = "".join(pieces) + scanner.take(turn_end.size if turn_end else len(scanner.pending))
+        is_models_own = scanner.overruled == overruled and not scanner.was_cut
+        reading = read_rest(text, self._tags(call.calls), keys, is_padded=is_padded) if is_models_own else None
+        if reading is None:
+            value.add("" if any(end.is_begun(text) for end in self._plain_ends[self.padding]) else text)
+            return False
+        value.add(reading.rest_of_value)
+        value.close()
+        for start, raw in reading.elements:
+            call.emit(f", {dump(start.fields['key'])}: ")
+            value = _Value(call.emit, self._types(start, properties, call.tool))
+            value.add(raw)
+            value.close()
+        call.emit("}")
+        scanner.put_back(text[reading.size :])
+        return True
 
     def write(self, arguments: Json) -> str:
         def element(key: str, value: object) -> str:
@@ -104,11 +161,20 @@ class Elements(Arguments):
 
         return "".join(element(*item) for item in arguments.items()) + layout(self.finishes[0]).write()
 
+    @property
+    def _sequel_pattern(self) -> str:
+        return "|".join(layout("·" + text.lstrip()).loose() for text in self.beginnings())
+
+    def _exact_tag(self, text: str, **fields: str) -> str:
+        """It takes any blank space before it, or else a string before it would take both for more of its text."""
+        return LOOSE_GAP + layout(text.lstrip("\n·")).exact(**fields)
+
     def _exact_element(self, rules: Rules, tool: Tool, key: str, kind: str, schema: Json) -> str:
-        start = pattern(layout(self.start).exact(key=key, type=self.type_words.get(kind, kind)) + escape(self.padding))
+        start = self._exact_tag(self.start, key=key, type=self.type_words.get(kind, kind)) + escape(self.padding)
         end = (self.padding and f"(?:{escape(self.padding)})?") + escape(self.end)
-        value = rules.raw_string(schema, tool, end) if kind == "string" else f"{rules.json(schema, tool)} /{end}/"
-        return f"{start} {value}"
+        if kind == "string":
+            return f"/{start}/ {rules.raw_string(schema, tool, end, self._sequel_pattern)}"
+        return f"/{start}/ {rules.json(schema, tool)} /{end}/"
 
     def _choices(self, schema: object, tool: Tool) -> list[tuple[str, Json]]:
         """A raw string can spell any value, but not where the element says that it is a string."""
@@ -117,13 +183,18 @@ class Elements(Arguments):
         return typed_choices(schema, tool.parameters) + [(kind, {"type": kind}) for kind in others]
 
     def _exact_branch(self, rules: Rules, tool: Tool, flat: Json) -> str:
-        elements = [
-            either(self._exact_element(rules, tool, key, *choice) for choice in self._choices(schema, tool))
-            + ("" if required else "?")
-            for key, schema, required in members_of(flat)
-            if KEY.fullmatch(key)
-        ]
-        return " ".join([*elements, pattern(layout(self.finishes[0]).exact())])
+        finish, elements, follows_free_text = pattern(self._exact_tag(self.finishes[0])), [], False
+        for key, schema, required in members_of(flat):
+            if not KEY.fullmatch(key):
+                continue
+            choices = self._choices(schema, tool)
+            element = either(self._exact_element(rules, tool, key, *choice) for choice in choices)
+            # After free text, a finish looks like more text until it is whole. So one that is too early is let pass.
+            early_finish = f"{finish}? " if required and follows_free_text else ""
+            elements.append(f"{early_finish}{element}{'' if required else '?'}")
+            is_free = any(kind == "string" and is_free_text(choice) for kind, choice in choices)
+            follows_free_text = is_free or (follows_free_text and not required)
+        return " ".join([*elements, finish])
 
     def exact(self, rules: Rules, tool: Tool, calls: Calls) -> str:
         return either(
@@ -135,4 +206,5 @@ class Elements(Arguments):
         start = pattern(layout(self.start).loose())
         finish = pattern(*(layout(finish).loose() for finish in self.finishes))
         unclosed = pattern(ANYTHING + layout(f"{self.finishes[0].lstrip()}«{calls.closer}»·").loose())
-        return f"({start} {rules.text_until(escape(self.end))})* ({finish} | {start} {unclosed})"
+        value = f"{rules.text_until(escape(self.end))} {rules.more_text(escape(self.end), self._sequel_pattern)}"
+        return f"({start} {value})* ({finish} | {start} {unclosed})"

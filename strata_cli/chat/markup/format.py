@@ -22,10 +22,17 @@ class OpenCall:
     scanner: Scanner
     emit: Sink  # takes more of the arguments, as JSON text
     calls: "Calls"
+    enders: Sequence[str]  # of the turn
+    is_enforced: bool  # a grammar holds the arguments to the tool's schema
 
 
 class Arguments(ABC):
     """A way to write what follows a call's head."""
+
+    @property
+    def raw_endings(self) -> Sequence[Layout]:
+        """The ends of values, if those are raw. One that comes after a call shows that a value was cut short."""
+        return ()
 
     @abstractmethod
     def beginnings(self) -> tuple[str, ...]:

@@ -62,7 +62,9 @@ def _forced_calls(rules: Rules, calls: Calls, turn: Turn, enforced: Sequence[Too
     several = calls.parallel and turn.parallel_calls and turn.named_tool is None
     more = f"({call(calls.between + ('' if calls.listed else calls.opener))})*" if several else ""
     # Some models end their last call with the line break that would also come before another.
-    return f"{call(calls.opener)} {more} {closer if calls.listed else _LINE_BREAKS * several}"
+    line_breaks = _LINE_BREAKS if several else ""
+    ending = closer if calls.listed else line_breaks
+    return f"{call(calls.opener)} {more} {ending}"
 
 
 def _answer(rules: Rules, format_: Format, turn: Turn) -> str:

@@ -45,9 +45,10 @@ class MemberArguments(JsonArguments):
     def read(self, call: OpenCall) -> Step[bool]:
         scanner = call.scanner
         if not (yield from scanner.match(*(layout(f'·, "{key}"·:·') for key in _KEYS))):
-            whole = bool((yield from scanner.sees(layout("·}"))))
-            call.emit("{}" * whole)
-            return whole
+            if not (yield from scanner.sees(layout("·}"))):
+                return False
+            call.emit("{}")
+            return True
         if (yield from scanner.peek()) == "{":
             return (yield from super().read(call))
         pieces: list[str] = []
@@ -75,7 +76,9 @@ class MemberArguments(JsonArguments):
 
 def _unwrapped(text: str) -> str:
     """Models that learnt from OpenAI's API put the object in a string."""
-    inner = as_json(json.loads(text).strip() or "{}") if text.startswith('"') else "{}" * (text == "null")
+    if text == "null":
+        return "{}"
+    inner = as_json(json.loads(text).strip() or "{}") if text.startswith('"') else None
     return inner if inner and inner.startswith("{") else f'{{"arguments": {text}}}'
 
 
@@ -83,7 +86,7 @@ def read_name_behind(scanner: Scanner) -> Step[str | None]:
     """Reads arguments and then a name, and puts the arguments back as if they had come second."""
     pieces: list[str] = []
     if (yield from read_value(scanner, pieces.append)) and (found := (yield from scanner.match(layout(_NAME_BEHIND)))):
-        scanner.pending = f', "arguments": {"".join(pieces)}{scanner.pending}'
+        scanner.put_back(f', "arguments": {"".join(pieces)}')
         return found.fields["name"]
     return None
 

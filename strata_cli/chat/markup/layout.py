@@ -28,7 +28,7 @@ _FIELDS = {
 }
 _PARTS = re.compile(rf"\{{(?:{'|'.join(_FIELDS)})(?::\w+)?\}}|[ \n·]+|.", re.DOTALL)
 _GAP = r"[ \t\r\n]{0,64}+"
-_LOOSE_GAP = r"[ \t\r\n]{0,20}"  # several in a row must still fit in a _GAP
+LOOSE_GAP = r"[ \t\r\n]{0,20}"  # several in a row must still fit in a _GAP
 _MORE = "\ud800"  # stands for the text that is yet to come. Decoding never gives a lone surrogate.
 
 
@@ -62,6 +62,9 @@ class Layout:
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = parts
 
+    def followed_by(self, other: "Layout") -> "Layout":
+        return Layout([*self._parts, *other._parts])
+
     @cached_property
     def _whole(self) -> re.Pattern[str]:
         def expression(part: _Part) -> str:
@@ -93,6 +96,11 @@ class Layout:
     def find(self, text: str) -> int | None:
         return match.start() if (match := self._whole.search(text)) else None
 
+    def find_all(self, text: str) -> dict[int, Found]:
+        """By where each starts."""
+        matches = self._whole.finditer(text)
+        return {match.start(): Found(self, match.groupdict(""), len(match[0])) for match in matches}
+
     def is_begun(self, text: str) -> bool:
         """Whether more text could still make or lengthen a match."""
         return bool(self._unfinished.match(text + _MORE))
@@ -119,7 +127,7 @@ class Layout:
     def loose(self, names: Sequence[str] = ()) -> str:
         """A regular expression for all that is read as the markup, with one of these as its name."""
         word, key = "[0-9A-Za-z_]{0,32}", r'[^<>"\n\x2F][^<>"\n]{0,255}'
-        known = {"gap": _LOOSE_GAP, "«": "(?:", "»": ")?", "¦": "", "key": key, "type": word, "word": word}
+        known = {"gap": LOOSE_GAP, "«": "(?:", "»": ")?", "¦": "", "key": key, "type": word, "word": word}
         known |= {"id": "[0-9A-Za-z_-]{0,64}", "recipient": r"[0-9A-Za-z_][0-9A-Za-z_.:\x2F-]{0,255}"}
         known["name"] = f"(?:{'|'.join(map(escape, names))})"
         return "".join(known.get(part.kind, escape(part.text)) for part in self._parts)

@@ -22,7 +22,7 @@ class Opener:
 
     def _is_closed(self, text: str) -> bool:
         # Where a reply is a series of messages, the same tag ends the user's.
-        ends = (opener * bool(self._start) + closer.strip() for opener, closer in self._closers.items())
+        ends = ((opener if self._start else "") + closer.strip() for opener, closer in self._closers.items())
         return text[-_TAIL:].rstrip().endswith(tuple(ends))
 
     def open(self, text: str, *, think: bool, constrained: bool, may_call: bool) -> tuple[str, str]:
@@ -55,8 +55,6 @@ class Opener:
         closer = self._closers.get(opening) or next(iter(self._closers.values()))
         if constrained:
             return (closer.rstrip(),)
-        return (
-            (closer + self._start, closer + self._answer)
-            if may_call and self._start
-            else (closer + self._answer * (not may_call),)
-        )
+        if not may_call:
+            return (closer + self._answer,)
+        return (closer + self._start, closer + self._answer) if self._start else (closer,)

@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from strata_cli.chat.conversation import Tool
+from strata_cli.chat.markup.call_checks import fits_schema, repeats_a_key
 from strata_cli.chat.markup.code_spans import CodeSpans
 from strata_cli.chat.markup.format import Format, OpenCall
 from strata_cli.chat.markup.json_arguments import read_name_behind
-from strata_cli.chat.markup.layout import Found, Layout, layout
+from strata_cli.chat.markup.layout import Found, Layout, exactly, layout
 from strata_cli.chat.markup.scanner import Scanner, Sink, Step
 from strata_cli.engine.output.parser import Parser
 from strata_cli.engine.types.events import CallArguments, CallEnd, CallStart, Content, Reasoning, Text
+
+NO_TOOLS_NOW = "(No tool can be called now, so I will answer in words.)"
 
 _CONTROL_TOKEN = re.compile(r"\s*<\|\w+\|>")
 _LINE_BREAKS = re.compile(r"\n{0,4}")
@@ -23,7 +26,7 @@ class Expectation:
 
     format: Format
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that can be called
-    withheld: frozenset[str] = frozenset()  # the prompt lists these too. Calling one ends the turn, and shows nothing.
+    withheld: frozenset[str] = frozenset()  # the prompt lists these too, but a call of one is never shown
     opening: str = ""  # markup at the end of the prompt, which the reply goes on from
     one_call: bool = False
     forced_call: bool = False
@@ -57,6 +60,9 @@ class ReplyParser(Parser):
         holds = not expected.continues_answer and (thoughts or expected.tools or expected.withheld)
         self._blank: str | None = "" if holds else None
         self._events: list[Content] = []
+        self._arguments: list[str] = []  # of the call that is being read
+        self._has_output = expected.continues_answer  # an answer's text, or a call
+        self._was_redirected = False
         self._steps = self._read_all()
         self.feed(expected.opening)
 
@@ -64,15 +70,18 @@ class ReplyParser(Parser):
         return control_token in self.markup
 
     def feed(self, text: str) -> list[Content]:
-        self._scanner.pending += text
+        self._scanner.feed(text)
         next(self._steps)
         self.inside_tag = bool(self._scanner.pending.strip())
         events, self._events = self._events, []
         return events
 
-    def finish(self) -> list[Content]:
-        self._scanner.closed = True
+    def finish(self, *, was_cut: bool = False) -> list[Content]:
+        self._scanner.has_ended, self._scanner.was_cut = True, was_cut
         return self.feed("")
+
+    def note_overruled(self) -> None:
+        self._scanner.overruled += 1
 
     def call_opened_by(self, piece: str) -> str | None:
         held = self._scanner.pending
@@ -101,13 +110,16 @@ class ReplyParser(Parser):
             self._end_turn()
         elif text and not self._expected.forced_call:
             self._events.append(Text(text))
+            if not text.isspace():
+                self._has_output, self.call_is_broken = True, False
 
     def _add_arguments(self, text: str) -> None:
         if text:
             self._events.append(CallArguments(text))
+            self._arguments.append(text)
 
     def _end_turn(self) -> None:
-        self.turn_over = self.turn_over or not self._scanner.closed  # or else the reply has a reason already
+        self.turn_over = self.turn_over or not self._scanner.has_ended  # or else the reply has a reason already
 
     def _read_all(self) -> Step[None]:
         yield from self._read_start()
@@ -115,7 +127,7 @@ class ReplyParser(Parser):
             yield from self._read_shaped_answer()
         yield from self._read_answer()
         while True:
-            self._scanner.pending = ""  # whatever follows the end of the turn is dropped
+            self._scanner.discard()  # whatever follows the end of the turn is dropped
             yield
 
     def _read_start(self) -> Step[None]:
@@ -222,24 +234,71 @@ class ReplyParser(Parser):
         self._blank = ""
         while found:
             self._watch = _Watch()
-            if not (yield from self._read_call(found)) or self._expected.one_call:
-                self._end_turn()
-                self._scanner.pending = ""
-                return
-            found = yield from self._read_to_next_call()
+            if not self._expected.tools:
+                return (yield from self._pass_over_withheld_call())
+            name = found.fields.get("name") or (yield from read_name_behind(self._scanner))
+            if name and self._expected.withheld and name not in self._expected.tools:
+                return (yield from self._pass_over_withheld_call())
+            self.call_is_broken, found = True, None
+            if name:
+                found = yield from self._read_call(self._expected.tools.get(name) or Tool(name))
+            if self.call_is_broken or self._expected.one_call:
+                return self._drop_the_rest()
+        return None
 
-    def _read_call(self, head: Found) -> Step[bool]:
-        tools = self._expected.tools
-        name = (head.fields.get("name") or (yield from read_name_behind(self._scanner))) if tools else None
-        if not name or (self._expected.withheld and name not in tools):
-            return False
-        tool = tools.get(name) or Tool(name)
-        self._events.append(CallStart(tool.client_name or name))
-        call = OpenCall(tool, self._scanner, self._add_arguments, self._calls)
-        if whole := (yield from self._calls.arguments.read(call)):
-            self._events.append(CallEnd())
+    def _drop_the_rest(self) -> None:
+        self._end_turn()
+        self._scanner.discard()
+
+    def _pass_over_withheld_call(self) -> Step[None]:
+        """It ends the turn. But if that would leave the reply empty, the model is told, once, to answer instead."""
+        self.call_is_broken = not self._has_output
+        if self._has_output or self._was_redirected or self._expected.constrained:
+            return self._drop_the_rest()
+        thoughts, self._was_redirected = self._format.thoughts, True
+        is_inside_a_part = self.called_while_thinking or self._format.turn_start
+        closer = layout(thoughts.closers[0]).write() if thoughts and is_inside_a_part else "\n\n"
+        self.interjection = f"\n\n{NO_TOOLS_NOW}{closer}{layout(self._format.answer).write()}"
+        yield from self._scanner.until([exactly(NO_TOOLS_NOW)], lambda _: None)
+        if not (yield from self._scanner.match(exactly(NO_TOOLS_NOW))):
+            return self._drop_the_rest()
+        return (yield from self._scanner.skip_spaces())
+
+    def _read_call(self, tool: Tool) -> Step[Found | None]:
+        """Clears `call_is_broken` if the call is whole. Returns the head of the next one, if that has been read."""
+        expected, raw_endings = self._expected, self._calls.arguments.raw_endings
+        self._events.append(CallStart(tool.client_name or tool.name))
+        self._arguments, self._has_output = [], True
+        is_enforced = tool.strict or expected.constrained
+        call = OpenCall(tool, self._scanner, self._add_arguments, self._calls, self._format.enders, is_enforced)
+        is_read = yield from self._calls.arguments.read(call)
         self.calls_read += 1
-        return whole
+        arguments = "".join(self._arguments)
+        if (
+            not is_read
+            or (raw_endings and repeats_a_key(arguments))
+            or (tool.strict and not fits_schema(arguments, tool))
+        ):
+            return None
+        if not raw_endings:
+            self._end_call()
+            return None if expected.one_call else (yield from self._read_to_next_call())
+        found = yield from self._read_to_next_call()
+        if found or not (yield from self._sees_before_next_call(raw_endings)):
+            self._end_call()
+        return found
+
+    def _end_call(self) -> None:
+        self._events.append(CallEnd())
+        self.call_is_broken = False
+
+    def _sees_before_next_call(self, markup: Sequence[Layout]) -> Step[bool]:
+        """Looks through the text that follows a call, and leaves it unread."""
+        self._watch, pieces = self._watch_for(thinking=False), list[str]()
+        stops = [*markup, *self._watch.sure, *self._watch.tentative, *_layouts(self._format.enders)]
+        found = yield from self._scanner.until(stops, pieces.append)
+        self._scanner.put_back("".join(pieces))
+        return found is not None and found.layout in markup
 
     def _read_to_next_call(self) -> Step[Found | None]:
         calls, scanner = self._calls, self._scanner

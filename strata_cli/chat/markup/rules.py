@@ -18,6 +18,7 @@ MAX_GRAMMAR_SIZE = 2**20
 _LEAST_COST = 256  # of a rule, so that there can't be very many small ones
 _LONGEST_CACHED = 8192
 _LARGEST_COUNT = 2**20
+_SHORTEST_DOCUMENT = 256  # characters
 _HARMLESS = {"type", "description", "title", "default", "examples", "$schema", "$defs", "definitions"}
 
 
@@ -84,6 +85,12 @@ def count_in(schema: Json, keyword: str) -> int | None:
     return value if type(value) is int and 0 <= value <= _LARGEST_COUNT else None
 
 
+def is_free_text(schema: Json) -> bool:
+    """Whether a string may be a document, which can hold any markup."""
+    most = count_in(schema, "maxLength")
+    return not values_of(schema) and "pattern" not in schema and (most is None or most >= _SHORTEST_DOCUMENT)
+
+
 def _as_whole_match(expression: Any) -> str | None:
     """A schema's pattern may match anywhere, and a grammar's must match everything."""
     if not isinstance(expression, str):
@@ -130,6 +137,11 @@ class Rules:
         """Up to and including the first match of a regular expression."""
         return self.add(f"{text} /{end}/", "[lazy]")
 
+    def more_text(self, end: str, sequel: str) -> str:
+        """Lets a raw string go on after its `end`, unless `sequel` comes next. So it can hold its own end marker."""
+        text = self.terminal(f"/{ANYTHING}{end}/ & ~/(?:{sequel}){ANYTHING}/")
+        return f"{self.add(text, '[lazy]')}*"
+
     def json(self, schema: Any, tool: Tool) -> str:
         text = json.dumps(schema)
         root = json.dumps(tool.parameters) if '"$ref"' in text else "{}"
@@ -137,8 +149,8 @@ class Rules:
             return self.add(_relaxed_rule(text, root))
         return self.add(json_rule(schema, f"The schema of {tool.name}", strict=tool.strict, root=tool.parameters))
 
-    def raw_string(self, schema: Json, tool: Tool, end: str) -> str:
-        """A string that is written with no quotes or escapes, and then `end`, a regular expression."""
+    def raw_string(self, schema: Json, tool: Tool, end: str, sequel: str) -> str:
+        """A string with no quotes or escapes, and its `end`. That and `sequel` are as for `more_text`."""
         if values := values_of(schema):
             return self.add(f"/(?:{'|'.join(map(escape, values))}){end}/")
         least, most = count_in(schema, "minLength") or 0, count_in(schema, "maxLength")
@@ -150,7 +162,10 @@ class Rules:
                 f"The schema of {tool.name} can't be enforced: this model writes strings raw, and this {min(lost)} "
                 "can't be applied to those. Turn strict off, or drop the keyword."
             )
-        return self.text_until(end, self.terminal(f"{text} & /{expression}/") if expression else text)
+        if expression:
+            return self.text_until(end, self.terminal(f"{text} & /{expression}/"))
+        string = self.text_until(end, text)
+        return f"{string} {self.more_text(end, sequel)}" if is_free_text(schema) else string
 
     def grammar(self, start: str) -> str:
         # Forcing would hold the model to one way of cutting the markup into tokens, in which no token is special.

@@ -12,6 +12,10 @@ from strata_cli.chat.markup.scanner import Scanner, Sink, Step
 RAW_QUOTE = '<|"|>'  # Gemma's. Nothing is escaped between two of them.
 SPACE = r"[ \t\r\n]{0,40}"  # bounded, or a model with nothing to say could fill its cap with it
 
+_AFTER_A_VALUE = ",}])"
+AFTER_A_VALUE = f"{SPACE}[{escape(_AFTER_A_VALUE)}]"  # as a regular expression
+
+_SPACES = re.compile(SPACE)
 _QUOTES = {exactly(quote): quote for quote in ('"', "'", RAW_QUOTE)}
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
@@ -49,6 +53,18 @@ def _read_escape(scanner: Scanner) -> Step[str]:
         digits = yield from scanner.run(_HEX)
         return f"\\u{digits}" if len(digits) == 4 else f"\\\\u{digits}"
     return "\\" + scanner.take(1) if character and character in '"\\/bfnrt' else "\\\\"
+
+
+def _read_raw_string(scanner: Scanner, emit: Sink) -> Step[bool]:
+    """A quote ends it only before something that can follow a value. Any other is part of it."""
+    emit('"')
+    while found := (yield from scanner.until([exactly(RAW_QUOTE)], inside_string(emit))):
+        quote = scanner.take(found.size) + (yield from scanner.run(_SPACES))
+        if (yield from scanner.peek()) in ("", *_AFTER_A_VALUE):
+            emit('"')
+            return True
+        inside_string(emit)(quote)
+    return False
 
 
 def _read_string(scanner: Scanner, emit: Sink, quote: str) -> Step[bool]:
@@ -96,6 +112,8 @@ def read_value(scanner: Scanner, emit: Sink, depth: int = 0) -> Step[bool]:
         if (yield from _accept(scanner, opener)):
             return depth < MAX_NESTING and (yield from read_container(scanner, emit, closer, depth + 1))
     if quote := (yield from scanner.match(*_QUOTES)):
+        if _QUOTES[quote.layout] == RAW_QUOTE:
+            return (yield from _read_raw_string(scanner, emit))
         return (yield from _read_string(scanner, emit, _QUOTES[quote.layout]))
     word = yield from scanner.run(_SCALAR)
     if is_number := bool(_NUMBER.fullmatch(word)):
@@ -107,11 +125,12 @@ def read_value(scanner: Scanner, emit: Sink, depth: int = 0) -> Step[bool]:
 def as_json(text: str) -> str | None:
     """None unless the text is one value and no more."""
     scanner, pieces = Scanner(), list[str]()
-    scanner.pending, scanner.closed = text, True
+    scanner.feed(text.rstrip())
+    scanner.has_ended = True
     try:
         next(read_value(scanner, pieces.append))
     except StopIteration as end:
-        if end.value and not scanner.pending.strip():
+        if end.value and scanner.closed and not scanner.pending:
             return "".join(pieces)
     return None
 
@@ -123,12 +142,16 @@ def sign(character: str) -> str:
 def loose_members(rules: Rules) -> str:
     """A rule for what read_container takes between an object's brackets."""
     quoted = [pattern(rf"{SPACE}{quote}(?:[^{quote}\\]|\\(?s:.))*{quote}") for quote in "\"'"]
-    string = either([*quoted, f"{sign(RAW_QUOTE)} {rules.text_until(escape(RAW_QUOTE))}"])
+    raw = f"{sign(RAW_QUOTE)} {rules.text_until(escape(RAW_QUOTE))}"
+    key, string = (
+        either([*quoted, raw]),
+        either([*quoted, f"{raw} {rules.more_text(escape(RAW_QUOTE), AFTER_A_VALUE)}"]),
+    )
     bare = pattern(SPACE + r"""[^:={}\[\](),"'<\s][^:={}\[\](),"'<\n]{0,255}[:=]""")
     scalar, comma = pattern(f"{SPACE}(?:{'|'.join([_SHORT_NUMBER, *_WORDS])})"), sign(",")
     array = f"{sign('[')} (value ({comma} value)* {comma}?)? {sign(']')}"
     rules.define("value", f"{string} | {scalar} | {array} | {sign('{')} members {sign('}')}")
-    rules.define("member", f"({string} {pattern(SPACE + '[:=]')} | {bare}) value")
+    rules.define("member", f"({key} {pattern(SPACE + '[:=]')} | {bare}) value")
     rules.define("members", f"(member ({comma} member)* {comma}?)?")
     return "members"
 

@@ -9,6 +9,7 @@ from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.chat.conversation import Turn
 from strata_cli.chat.formats.detection import format_of
 from strata_cli.chat.formats.hermes import GENERIC
+from strata_cli.chat.markup.call_checks import validator_of
 from strata_cli.chat.markup.grammars import call_grammar, reply_grammar
 from strata_cli.chat.markup.layout import layout
 from strata_cli.chat.markup.opening import Opener
@@ -131,6 +132,9 @@ class Prompter:
         # Under a reply's grammar, only a call that breaks out of the thinking needs one of its own.
         guided = tools and (after_thinking or not constrained)
         enforced = [tool for tool in tools if tool.strict or constrained]
+        for tool in tools:
+            if tool.strict:
+                validator_of(tool)  # refuses a schema that no call could be checked against
         return Request(
             prompt=tokens,
             max_tokens=turn.max_tokens,

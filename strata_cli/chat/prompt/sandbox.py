@@ -28,7 +28,7 @@ class _GenerationTag(Extension):
 class _Sandbox(SandboxedEnvironment):
     """Not the immutable kind, since Kimi's templates append to lists. So give a template its own copy of its input."""
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         stop_if_cancelled()
         return super().call(context, function, *arguments, **keywords)
 

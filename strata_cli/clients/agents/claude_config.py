@@ -43,7 +43,7 @@ def _registry_settings() -> dict[str, Json]:
 def managed_settings() -> dict[str, Json]:
     """By source. They outrank everything. remote-settings.json is the copy of those that Anthropic delivers."""
     paths = [_home() / "remote-settings.json"]
-    for folder in filter(None, (_MANAGED_FOLDER, os.environ.get("CLAUDE_CODE_MANAGED_SETTINGS_PATH"))):
+    for folder in filter(None, (str(_MANAGED_FOLDER), os.environ.get("CLAUDE_CODE_MANAGED_SETTINGS_PATH"))):
         paths += [Path(folder, "managed-settings.json"), *sorted(Path(folder).glob("managed-settings.d/*.json"))]
     files = {str(path): read_json(path) for path in paths}
     return files | managed_preferences("com.anthropic.claudecode") | _registry_settings()

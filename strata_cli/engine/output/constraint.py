@@ -63,6 +63,8 @@ class GrammarConstraint:
         constraint = self._in_force = self._constraint_on(token)
         if constraint is None or constraint.admits(token):
             return token
+        if token not in self._model.vocabulary.endings:
+            self._parser.note_overruled()
         return constraint.widened(sampler.sample(logits, constraint.allowed()))
 
     def demands(self, token: int) -> bool:

@@ -12,7 +12,8 @@ class Parser:
     inside_tag = False  # part of what may be a tag is held back
     turn_over = False
     called_while_thinking = False
-    call_is_broken = False  # the last call was given up, or the reply ended inside it
+    call_is_broken = False  # the last call is unfinished, or is not one that may be made
+    interjection = ""  # text for the engine to write in the model's place. The engine clears it.
     calls_read = 0  # whole or not
     markup = ""  # spells the special tokens that mean something to it
 
@@ -27,5 +28,8 @@ class Parser:
     def feed(self, text: str) -> list[Content]:
         return [Text(text)] if text else []
 
-    def finish(self) -> list[Content]:
+    def note_overruled(self) -> None:
+        """A grammar has refused the text that the model chose, and other text comes next."""
+
+    def finish(self, *, was_cut: bool = False) -> list[Content]:
         return []

@@ -46,14 +46,14 @@ class OutputProcessor:
     def finish(self, cause: FinishReason) -> tuple[list[Content], FinishReason, str | None]:
         """Releases what was held back, which may itself complete a stop, and only then settles the reason."""
         events = self._match(self.parser.feed(self._decoder.decode(b"", final=True)))
-        events += self._match(self.parser.finish())
+        events += self._match(self.parser.finish(was_cut=cause is not FinishReason.END_OF_TURN))
         if held := self._stops.flush():
             events.append(Text(held))
         if cause in (FinishReason.CANCELLED, FinishReason.FAILED):
             return events, cause, None
         if self._stops.matched is not None:
             return events, FinishReason.STOP_STRING, self._stops.matched
-        if self.parser.call_is_broken and cause is FinishReason.END_OF_TURN:
+        if self.parser.call_is_broken and (self.parser.turn_over or cause is FinishReason.END_OF_TURN):
             return events, FinishReason.BROKEN_CALL, None
         if self._has_whole_call and (self.parser.turn_over or cause is FinishReason.END_OF_TURN):
             return events, FinishReason.TOOL_CALLS, None

@@ -21,6 +21,7 @@ FINISH_REASONS = {
     FinishReason.END_OF_TURN: "stop",
     FinishReason.MAX_TOKENS: "length",
     FinishReason.REPETITION: "length",
+    FinishReason.BROKEN_CALL: "length",
     FinishReason.CONTEXT_FULL: "length",
 }
 _DONE = "data: [DONE]\n\n"

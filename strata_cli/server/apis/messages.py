@@ -30,6 +30,7 @@ _STOP_REASONS = {
     FinishReason.END_OF_TURN: "end_turn",
     FinishReason.MAX_TOKENS: "max_tokens",
     FinishReason.REPETITION: "max_tokens",
+    FinishReason.BROKEN_CALL: "max_tokens",
     FinishReason.CONTEXT_FULL: "model_context_window_exceeded",
 }
 _SIGNATURE = "unsigned"  # clients want one, and send it back unread

@@ -27,7 +27,7 @@ from strata_cli.server.exchange import Writer, frame
 
 __all__ = ["Body", "ResponseWriter", "prepare"]
 
-_INCOMPLETE = (FinishReason.MAX_TOKENS, FinishReason.REPETITION, FinishReason.CONTEXT_FULL)
+_INCOMPLETE = (FinishReason.MAX_TOKENS, FinishReason.REPETITION, FinishReason.CONTEXT_FULL, FinishReason.BROKEN_CALL)
 
 
 class ResponseWriter(Writer):

@@ -1,0 +1,41 @@
+"""Last checks of a call's arguments, for what a grammar can't hold a model to."""
+
+import json
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+from strata_cli.base.errors import RequestError
+from strata_cli.chat.conversation import Tool
+
+
+def _fetch_nothing(address: str) -> NoReturn:
+    raise LookupError(address)
+
+
+def validator_of(tool: Tool) -> "jsonschema_rs.Validator":
+    try:
+        return jsonschema_rs.validator_for(tool.parameters, retriever=_fetch_nothing, validate_formats=True)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise RequestError(
+            f"The schema of {tool.name} can't be enforced: {cause}. Correct it, or turn strict off."
+        ) from None
+
+
+def fits_schema(arguments: str, tool: Tool) -> bool:
+    try:
+        return validator_of(tool).is_valid(json.loads(arguments))
+    except ValueError:  # half of a surrogate pair, or a number of thousands of digits
+        return False
+
+
+def repeats_a_key(arguments: str) -> bool:
+    """Where values are raw, that shows that markup inside one was taken for the start of the next."""
+    repeats: list[bool] = []
+
+    def note(members: list[tuple[str, Any]]) -> None:
+        repeats.append(len(dict(members)) < len(members))
+
+    json.loads(arguments, object_pairs_hook=note, parse_int=str)
+    return any(repeats)
