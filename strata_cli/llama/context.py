@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_cli.base.errors import EngineError
-from strata_cli.llama.library import llama, logged_failure
+from strata_cli.llama.library import llama, logged_failure, take_error
 from strata_cli.llama.threads import ThreadPool
 
 Floats = NDArray[np.float32]
@@ -23,11 +23,12 @@ _logits_address = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_in
 
 
 class NoRoomError(EngineError):
-    """The KV cache has no cells for a batch. Nothing of that batch was computed, so it can be tried again."""
+    """The KV cache has no cells for a batch. The batch was not computed, so it can be tried again."""
 
 
 def check_batch_status(status: int, doing: str) -> None:
     if status == _NO_ROOM:
+        take_error()  # or what llama.cpp has just logged would be given as the cause of a later failure
         raise NoRoomError(f"The KV cache has no room to {doing}.\nRaise --max-context, or lower --prefill.")
     if status:
         raise logged_failure(f"llama.cpp could not {doing}")

@@ -18,8 +18,8 @@ from llama_cpp import mtmd_cpp
 
 from strata_cli.base.errors import EngineError, RequestError
 from strata_cli.base.pictures import Picture
-from strata_cli.llama.context import Context
-from strata_cli.llama.library import llama, on_log, take_error
+from strata_cli.llama.context import Context, check_batch_status
+from strata_cli.llama.library import llama, logged_failure, on_log, take_error
 from strata_cli.llama.tile_encoding import Encoding
 
 mtmd: Any = mtmd_cpp
@@ -58,9 +58,7 @@ class Projector:
         parameters.cb_eval = self._callback
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model, parameters)
         if not self._handle or not mtmd.mtmd_support_vision(self._handle):
-            raise EngineError(
-                f"Can't use {path} for pictures: {take_error()}.\nPass the projector made for this model."
-            )
+            raise logged_failure(f"Can't use {path} for pictures", "Pass the projector made for this model.")
         self._tokens: dict[int, list[int]] = {}
         self._remembering = threading.Lock()
         self._open = ExitStack()  # holds the picture that is being read, since its tiles take a step each
@@ -141,6 +139,6 @@ class Projector:
         after, batch = llama.llama_pos(), llama.llama_n_batch(context.handle)
         tile = (self._encoded_chunk, mtmd.mtmd_get_output_embd(self._handle))
         place = (position, slot, batch, ctypes.byref(after), mtmd.mtmd_helper_post_decode_callback(), None)
-        if mtmd.mtmd_helper_decode_image_chunk(self._handle, context.handle, *tile, *place):
-            raise EngineError(f"llama.cpp could not read a picture: {take_error()}.")
+        status = mtmd.mtmd_helper_decode_image_chunk(self._handle, context.handle, *tile, *place)
+        check_batch_status(status, "read a picture")
         return int(after.value) - position
