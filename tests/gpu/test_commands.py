@@ -10,6 +10,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.bench.gpu_check import check_gpu, describe, fitting_geometry
 from strata_cli.bench.shaped_model import Geometry
+from strata_cli.llama.failures import ExpertReadError
 from strata_cli.llama.parent.gpu_records import GpuRecords
 from strata_cli.planning.machine import Gpu, Machine
 from tests.support import gpu_scenes
@@ -85,6 +86,12 @@ def test_a_self_check_whose_steps_are_all_late_is_not_remembered_as_a_failure(gp
     assert records.check_problem() == "" and records.calibration().has_tried("strata")
 
 
+def test_a_failed_read_during_the_calibration_is_an_error_and_nothing_is_remembered(gpu, noise, home):
+    with pytest.raises(ExpertReadError):
+        gpu_scenes.play(gpu_scenes.start_with_a_failed_read_in_llamas_trial, spec_of(noise, expert_cache="1"))
+    assert not (home / "calibration.json").exists()
+
+
 def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(gpu, noise, home):
     records = GpuRecords(spec_of(noise), ("Strata's test device",))
     assert "Calibrated for this machine" in chat(noise)
@@ -100,6 +107,7 @@ def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(g
 def test_another_kind_of_gpu_gets_llamas_cache_calibrated(home, tiny):
     with rpc_device() as (endpoint, _):
         assert "Calibrated for this machine and model: --expert-engine llama" in chat(tiny, "--rpc", endpoint)
+        assert "it needs CUDA devices" not in chat(tiny, "--rpc", endpoint)
         assert "it needs CUDA devices" in chat(tiny, "--rpc", endpoint, "--expert-engine", "strata")
     assert "nothing to calibrate" in fails("bench", tiny, "--calibrate")
 

@@ -138,6 +138,21 @@ def start_with_late_steps(spec, count):
     return _Loaded(spec).model.info()
 
 
+def start_with_a_failed_read_in_llamas_trial(spec):
+    from strata_cli.llama.failures import ExpertReadError
+    from strata_cli.llama.gpu import start
+
+    time_fractions = start.time_fractions
+
+    def failing(probe, engine, *arguments):
+        if engine == "llama":
+            raise ExpertReadError("can't read an expert")
+        return time_fractions(probe, engine, *arguments)
+
+    start.time_fractions = failing
+    _Loaded(spec)
+
+
 def impatient_start(spec):
     from strata_cli.llama.gpu import start as gpu_start
 

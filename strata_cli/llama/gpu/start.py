@@ -9,7 +9,7 @@ from typing import TypeVar
 from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
 from strata_cli.llama.context import Context, Floats
-from strata_cli.llama.failures import LateStepError, PinningRefusedError
+from strata_cli.llama.failures import ExpertReadError, LateStepError, PinningRefusedError
 from strata_cli.llama.gpu import self_check
 from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, time_fractions
 from strata_cli.llama.gpu.engine import GpuEngine
@@ -102,7 +102,9 @@ class GpuStart:
         if not self._wants_strata():
             return
         if unavailable := _why_unavailable(machine, has_kernels=has_kernels):
-            self._obstacle = f"can't be used: {unavailable}."
+            # With --expert-engine auto, only the first start says so: on most makes of GPU there is nothing to fix.
+            if spec.options.expert_engine == "strata" or not self.calibration:
+                self._obstacle = f"can't be used: {unavailable}."
         elif self._problem:
             self._note_failure(self._problem)
         else:
@@ -146,6 +148,8 @@ class GpuStart:
                 with _uncounted() as undo:
                     probe = loaded.probe(loaded.open(undo, size, fraction))
                     trials += time_fractions(probe, ExpertEngine.LLAMA, [fraction], budget)
+            except ExpertReadError:
+                raise  # or the calibration would be remembered without llama.cpp's cache
             except EngineError:
                 if not is_stratas_plan:
                     raise
