@@ -158,6 +158,22 @@ def test_a_failed_allocation_shrinks_the_plan(granite, monkeypatch):
     assert "Memory ran out" in model.info().notices[0]
 
 
+def test_a_disk_tier_that_cant_open_names_the_option_to_change(tiny, monkeypatch, request):
+    from strata_cli.llama.kernels import Kernels
+    from strata_cli.llama.model import Model
+
+    open_disk_tier = Kernels.open_disk_tier
+
+    def open_with_one_byte(kernels, _):
+        request.addfinalizer(kernels.close_tiers)
+        open_disk_tier(kernels, 1)
+
+    monkeypatch.setattr(Kernels, "open_disk_tier", open_with_one_byte)
+    with pytest.raises(EngineError, match=r"less than one layer's experts.\nTry another --ram-budget-gib") as failure:
+        Model(spec_of(tiny, ram_budget_gib=0.001), lambda _: None)
+    assert not isinstance(failure.value, OutOfMemoryError)
+
+
 def test_a_profile_must_fit_the_model(tiny, tmp_path):
     path, name = tmp_path / "profile.json", model_name(spec_of(tiny).shards.header)
     write_profile(path, name, [[1] * 8] * 4)

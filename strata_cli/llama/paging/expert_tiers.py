@@ -9,8 +9,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_cli.base.errors import StrataError
+from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.expert_use import UNCOUNTED, ExpertUse
+from strata_cli.llama.failures import KernelsError, OutOfMemoryError
 from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.paging.mapping import drop_pages, is_tiered, mapped_ranges
 from strata_cli.planning.plan import DISK, RAM, ExpertEngine, Part, Plan
@@ -69,7 +70,12 @@ class ExpertTiers:
                     start = header.data_start + tensor.offset + part * tensor.size // tensor.shape[2] // 2
                     layer = int(tensor.name.split(".")[1])
                     kernels.describe_experts(layer, role, path, start, tensor, tensor.shape[1] // len(roles))
-        kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM))
+        try:
+            kernels.open_disk_tier(self._plan.size(Part.EXPERTS, RAM))
+        except OutOfMemoryError:
+            raise  # the model then loads with a smaller plan
+        except KernelsError as error:
+            raise EngineError(f"Can't keep experts on disk: {error.reason}.\nTry another --ram-budget-gib.") from None
         if self._plan.gpu_layers:
             self._mapped_experts = mapped_ranges(self._spec, lambda tensor: is_tiered(self._spec, tensor))
 
