@@ -193,7 +193,7 @@ def _solve(inputs: PlanInputs) -> Plan | DoesNotFitError:
 
 def _advice(inputs: PlanInputs) -> str:
     options = inputs.options
-    context = min(options.max_context or _CONTEXTS[-1], inputs.shape.trained_context)
+    context = min(options.max_context or _CONTEXTS[-1], inputs.shape.longest_context(options.rope_scale))
     shorter = (context >> n for n in range(1, 6) if context >> n >= 1024)
     remedies = {
         "--expert-cache auto": replace(options, expert_cache="auto"),

@@ -107,7 +107,7 @@ def test_sequences_give_way_to_the_cache_only_by_default_and_on_a_small_card():
     assert plan(12, parallel=4).sequences == plan(12, spec=0).sequences == 4
 
 
-def test_llama_cpps_cache_lends_nothing():
+def test_llama_cpps_cache_takes_none_of_the_compute_buffer():
     plan = make_plan(flagship("Q2_0"), machine(64, 12, name="Vulkan"), EngineOptions(max_context=32_768))
     assert plan.size(Part.EXPERT_CACHE) and plan.expert_engine == "llama" and not plan.cache_in_compute
 
@@ -186,6 +186,17 @@ def test_what_does_not_fit_says_by_how_much_and_what_would():
         make_plan(shape, machine(4), EngineOptions())
     with pytest.raises(StrataError, match=r"at least 1\.32"):
         make_plan(shape, machine(32), EngineOptions(ram_budget_gib=0.5))
+
+
+def test_the_advice_counts_from_the_scaled_context():
+    shape, options = flagship("Q2_0"), EngineOptions(max_context=2**20, rope_scale=64)
+
+    def advice(trained):
+        with pytest.raises(DoesNotFitError, match="would fit with --max-context") as failure:
+            make_plan(replace(shape, trained_context=trained), machine(24), options)
+        return failure.value.advice
+
+    assert advice(trained=2**14) == advice(trained=2**20)
 
 
 def test_the_context_stays_within_the_models_own_unless_it_is_scaled():
