@@ -8,7 +8,7 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+        return host.lower().rpartition(".")[2] == "localhost"
 
 
 def urls_from_elsewhere(host: str, port: int) -> dict[str, str]:

@@ -123,6 +123,11 @@ def test_a_server_beyond_loopback_needs_a_key_or_an_outright_no(home, monkeypatc
         resolve(ServerOptions, {})
 
 
+@pytest.mark.parametrize("host", ["127.0.0.2", "::1", "localhost", "LocalHost", "strata.localhost"])
+def test_a_server_on_loopback_needs_no_key(home, host):
+    assert resolve(ServerOptions, {"host": host}).host == host
+
+
 def test_a_mistake_is_put_down_to_the_place_that_won(home, monkeypatch):
     configure(home, "threads = 0")
     monkeypatch.setenv("strata_threads", "-1")
