@@ -8,7 +8,7 @@ namespace {
 
 using Layers = std::deque<Layer>::iterator;
 
-// Room for the slots that one token needs, however more of them would come to be aligned.
+// Room for the slots that one token needs, plus the most alignment padding that any number of slots could need.
 size_t least_bytes(Layers first, Layers end) {
     size_t bytes = 0;
     for (; first != end; ++first) bytes += first->bytes_for(first->used) + kMostStacks * aligned(1);

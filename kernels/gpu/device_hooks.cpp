@@ -110,7 +110,7 @@ void DeviceHooks::make_buffer_types() {
         return retyped(api().allocate(ggml::host().cpu_buffer_type(), size), self);
     };
 
-    // In parts of a limited size. One that the system won't pin comes back as ordinary memory, and still serves.
+    // Pinned in parts of up to 2 GiB. A part that the system won't pin comes back as ordinary memory, and still works.
     pinned_type_ = pageable_type_;
     size_t (*const largest_part)(BufferType*) = [](BufferType*) { return size_t(2) << 30; };
     pinned_type_.sizing[kMaxSizeEntry] = reinterpret_cast<void*>(largest_part);

@@ -42,7 +42,7 @@ void Engine::optimize(Backend* backend, Graph& graph, const OptimizeParameters& 
     }
 }
 
-// Of the whole graph, since the last layer of a long batch may have only the tokens whose logits are wanted.
+// Looks at the whole graph, since a long batch's last layer may have only the tokens whose logits are wanted.
 bool Engine::is_long(const Graph& graph) const {
     bool found = false;
     visit_whole(graph, [&](const Tensor* tensor) {

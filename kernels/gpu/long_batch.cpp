@@ -57,7 +57,7 @@ void LongBatches::compute_block(Backend* backend, const Graph& graph, const Bloc
     driver.is_idle(backend);
 }
 
-// The prompt's routes count in the ranking, so that the slots that come back are filled for it.
+// A prompt's routes count in the ranking, so the slots that its batch overwrote are refilled with its experts.
 void LongBatches::count(const Block& block, const uint8_t* notes) {
     Layer& layer = *block.layer;
     const int32_t* ids = reinterpret_cast<const int32_t*>(notes + moves_bytes(block));

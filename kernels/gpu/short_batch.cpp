@@ -91,8 +91,8 @@ void ShortBatches::launch(Backend* backend, const Graph& graph, Step& step, uint
                                    used * tokens});
 }
 
-// Sleeps until the caller is past a block, looking now and then at whether the GPU has failed or, if that is to end
-// the wait, finished.
+// On the launcher's thread: sleeps until the CPU has answered block `number`. It polls the GPU meanwhile, which throws
+// if that has failed. With `until_idle`, it also returns once the GPU's stream has finished.
 void ShortBatches::await_host(Backend* backend, uint32_t number, bool until_idle) {
     const auto is_past = [&] { return int32_t(progress_ - number) >= 0; };
     while (!(cache_.driver().is_idle(backend) && until_idle)) {

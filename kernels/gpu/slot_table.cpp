@@ -81,7 +81,7 @@ SlotTable::Orders SlotTable::plan(const std::vector<int>& routes, int tokens, co
               [this](int one, int other) { return ranking_.score(one) > ranking_.score(other); });
     fetches_owed_ = std::fmod(fetches_owed_, 1.0f) + limits.fetch_share * float(misses.size());
     const size_t fetches = std::min(int(fetches_owed_), limits.fetches);
-    const int swaps = std::min(limits.swaps, int(owners_.size()) - limits.used);  // a token's worth must stay steady
+    const int swaps = std::min(limits.swaps, int(owners_.size()) - limits.used);  // `used` slots are never mid-swap
     Orders orders;
     for (const int expert : misses) {
         const bool fetches_it = orders.fetches.size() < fetches;

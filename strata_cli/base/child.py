@@ -35,7 +35,7 @@ class Channel:
         self._lock = threading.Lock()
 
     def send(self, message: object) -> None:
-        """Does nothing if the other side has gone: the reader of its messages finds that out."""
+        """Does nothing if the other process has exited. Reading from the channel then ends, which shows that."""
         self._write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def _write(self, data: bytes) -> None:
@@ -54,7 +54,7 @@ class Channel:
 
 
 class _QueuedChannel(Channel):
-    """Sending never waits, though the child has hung and its pipe is full."""
+    """`send` never blocks, even if the child has hung and its pipe is full."""
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         super().__init__(incoming, outgoing)
@@ -104,7 +104,7 @@ class Child:
         self.channel.close()
 
     def cause_of_death(self) -> str:
-        """Call it once the child's messages have ended."""
+        """Why the child exited, in words for the user. Call it once the child's messages have ended."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.kill()
@@ -124,7 +124,7 @@ def leave(status: int = 0) -> NoReturn:
 
 
 def or_leave(parent: Channel, work: Callable[[], Result]) -> Result:
-    """For each of a child's threads. Any failure ends the process, and the parent is told why."""
+    """Runs `work` in a child. If it raises, the parent is told why and the process exits. Wrap each thread in it."""
     try:
         return work()
     except StrataError as error:

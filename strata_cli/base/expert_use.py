@@ -23,7 +23,7 @@ class ExpertUse:
         return self.hits / routes if routes else None
 
     def plus(self, step: Self, share: float) -> Self:
-        """Sequences that are in one step divide its use among them."""
+        """Adds `share` of a step's figures: the sequences in one step divide them among themselves."""
         added = vars(step)
         sums = {
             name: None if value is None or added[name] is None else value + added[name] * share

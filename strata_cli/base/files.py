@@ -49,7 +49,7 @@ def _nearest_existing(folder: Path) -> Path:
 
 
 def free_space(folder: Path) -> int:
-    """The folder need not exist yet."""
+    """Free bytes on the folder's drive. The folder need not exist yet."""
     return shutil.disk_usage(_nearest_existing(folder)).free
 
 

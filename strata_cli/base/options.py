@@ -13,13 +13,13 @@ _MAX_KEY_LENGTH = 4096
 def option(
     default: Any, group: str, metavar: str, text: str, check: Callable[[Any], str] | None = None, **bounds: float
 ) -> Any:
-    """`check` tidies a value, or raises ValueError."""
+    """A field that a user can set. `check` normalizes a value or raises ValueError, and `bounds` are pydantic's."""
     about = {"group": group, "metavar": metavar, "help": text, "check": check, "bounds": bounds}
     return field(default=default, metadata=about)
 
 
 def option_fields(kind: Any) -> list[Field[Any]]:
-    """Those that a user can set."""
+    """The fields of an options class that a user can set."""
     return [each for each in fields(kind) if each.metadata]
 
 

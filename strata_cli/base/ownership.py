@@ -1,6 +1,6 @@
 """Writing and deleting only what Strata made. STRATA_HOME may be a folder full of the user's own things.
 
-A file's name shows nothing. It is Strata's if it is a plain file, not a link, and starts as Strata writes it.
+A name doesn't prove who made a file. It is Strata's if it is a plain file, not a link, and starts as Strata writes it.
 """
 
 import os
@@ -85,7 +85,7 @@ def delete_own(path: Path, recognise: Recogniser) -> bool:
 
 
 def make_folder(path: Path) -> None:
-    """A folder that is there will do, and so will a link to one."""
+    """Accepts an existing folder or a link to one. Raises ForeignFileError if anything else has the name."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
@@ -93,7 +93,7 @@ def make_folder(path: Path) -> None:
 
 
 def first_usable(path: Path, is_usable: Callable[[Path], bool], *, keep_suffix: bool = True) -> Path:
-    """`path`, or else the first of its numbered names that will do."""
+    """The first of `a.json`, `a-2.json`, `a-3.json` and so on that `is_usable` accepts."""
     stem, suffix = (path.stem, path.suffix) if keep_suffix else (path.name, "")
     names = (path.with_name(f"{stem}-{number}{suffix}") if number > 1 else path for number in count(1))
     return next(name for name in names if is_usable(name))

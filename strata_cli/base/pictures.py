@@ -96,7 +96,7 @@ class _Findings:
 
 @lru_cache(maxsize=4096)
 def _findings(digest: int) -> _Findings:
-    """A history brings the same pictures every turn. This remembers what decoding showed, and holds none of them."""
+    """Caches a picture's size or its error by digest, without the pixels: a chat sends it again every turn."""
     return _Findings()
 
 

@@ -20,7 +20,7 @@ def format_duration(seconds: float) -> str:
 
 
 class TaskProgress:
-    """Work that is under way, in words. Its rate is from the first update to the latest."""
+    """A task's progress, and a line that describes it. The rate is the average since the first update."""
 
     def __init__(self, description: str, total: float | None = None, unit: Literal["", "bytes", "tokens"] = "") -> None:
         self.description, self.total, self.unit = description, total, unit
@@ -56,7 +56,7 @@ class TaskProgress:
         facts = [f"{self.done:,.0f}/{self.total:,.0f} tokens" if self.unit == "tokens" else f"{self.share:.0%}"]
         if self.rate and self.unit:
             facts.append(f"{self.rate:,.0f} tok/s" if self.unit == "tokens" else f"{format_size(self.rate)}/s")
-        # Once the estimate has run out, it is known to be wrong.
+        # The time left counts down between updates, and is hidden once it reaches zero.
         if self.rate and (left := (self.total - self.done) / self.rate - (time.monotonic() - self._updated_at)) > 0:
             facts.append(f"{format_duration(left)} left")
         width = _BAR_WIDTH // 2 if self.unit == "tokens" else _BAR_WIDTH  # so that it all fits in 80 columns

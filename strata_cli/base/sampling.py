@@ -46,7 +46,7 @@ class Sampling:
 
 
 def _usable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Rounded, since a GGUF holds 0.95 as the nearest 32-bit float."""
+    """The values that are numbers within their bounds. Rounded, since a GGUF holds 0.95 as a 32-bit float."""
     return {
         name: round(type(_DEFAULTS[name])(value), 6)
         for name, (low, high) in _BOUNDS.items()
@@ -57,16 +57,16 @@ def _usable(values: Mapping[str, Any]) -> dict[str, Any]:
 def sampling_sources(
     options: EngineOptions, metadata: Mapping[str, Any], published: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """The values that each source settles. `published` is from the model's generation_config.json."""
+    """By source, the values that no stronger source sets. `published` is the model's generation_config.json."""
     stored = {name: metadata.get(f"general.sampling.{_METADATA_NAMES.get(name, name)}") for name in _DEFAULTS}
-    offers = {
+    strongest_first = {
         "your settings": vars(options),
         "the GGUF": stored,
         "generation_config.json": published,
         "llama.cpp's defaults": _DEFAULTS,
     }
     sources: dict[str, dict[str, Any]] = {}
-    for source, offered in offers.items():
+    for source, offered in strongest_first.items():
         settled = {name for values in sources.values() for name in values}
         if values := {name: value for name, value in _usable(offered).items() if name not in settled}:
             sources[source] = values

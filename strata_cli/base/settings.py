@@ -29,12 +29,12 @@ _SECRET = "api_key"
 
 class _Variables(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
-        """An empty variable counts as unset, except for the key: that is what a missing secret expands to."""
+        """An empty variable counts as unset. An empty key is kept, to be refused: it is likely a missing secret."""
         return {name: text for name, text in super().__call__().items() if text or name == _SECRET}
 
 
 class _Settings(BaseSettings):
-    """The base of each kind of options. What it is called with stands for the flags, and `pack` picks a table."""
+    """Orders the sources. The constructor's arguments are the flags, and `pack` names the table of config.toml."""
 
     model_config = SettingsConfigDict(env_prefix="STRATA_", extra="ignore", validate_default=False)
 
@@ -53,7 +53,7 @@ class _Settings(BaseSettings):
 
 
 def _tidy(field: dataclasses.Field[Any], value: Any) -> Any:
-    """Brings the ways to write a value to one, before pydantic checks its type and its bounds."""
+    """Normalizes a value as the user wrote it, before pydantic checks its type and its bounds."""
     if value is None or field.type is bool:
         return value
     if isinstance(value, bool):
@@ -72,7 +72,7 @@ def _tidy(field: dataclasses.Field[Any], value: Any) -> Any:
 
 @cache
 def _model(kind: type, base: type[BaseModel]) -> Any:
-    """The options are plain dataclasses, so that `--help` needn't import pydantic. This gives one its rules."""
+    """The pydantic model of an options class. Those are plain dataclasses, so `--help` needn't import pydantic."""
     fields: dict[str, Any] = {}
     for field in option_fields(kind):
         rules = Field(**field.metadata["bounds"]), BeforeValidator(partial(_tidy, field))

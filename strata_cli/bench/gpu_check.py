@@ -36,7 +36,7 @@ _ENGINES: dict[str, dict[str, Any]] = {
 
 
 def fitting_geometry(machine: Machine) -> Geometry:
-    """Every layer costs the same, so sixteen tell as much as all 48 would."""
+    """The largest test model that fits. Every layer costs the same, so 16 tell as much as the real model's 48."""
     vram = sum(gpu.free for gpu in machine.gpus) - 2 * GIB  # for buffers and the reserve
     for geometry in [*(Geometry(layers) for layers in (16, 12, 8, 4)), Geometry(4, 128, vocabulary=32_768)]:
         on_gpu = geometry.dense_bytes + geometry.expert_bytes * (_CACHED_SHARE + 1 / geometry.layers)

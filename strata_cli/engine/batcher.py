@@ -76,7 +76,7 @@ class Batcher:
         self._fail_all_if_files_changed()
 
     def tidy(self) -> None:
-        """Lets go of what may no longer be kept. Call it about twice a second, busy or idle."""
+        """Applies deletions and expiry, and looks for changed model files. Call it twice a second, busy or idle."""
         self._retention.obey_deletions(self.scheduler)
         self._retention.expire(self.store)
         self._fail_all_if_files_changed()
@@ -98,7 +98,7 @@ class Batcher:
             self.model.projector.abandon()
 
     def step(self) -> bool:
-        """Whether anything got further."""
+        """Runs one step. Returns whether it made any progress."""
         progressed = self.runner.step()
         self._retire()
         return progressed

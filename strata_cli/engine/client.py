@@ -3,8 +3,8 @@
 ggml aborts its process on a GPU, RPC or mapped-file error, and a driver or a drive can hang it. Here either fails the
 open requests with the reason, and the next request starts the model again.
 
-An engine is of one set of files. Once any of them has changed it refuses all work, since its mapped weights may be part
-old and part new, and a child that starts again would read the new ones.
+Once any of the model's files has changed, the engine refuses all work: its mapped weights may be part old and part new,
+and a child that starts again would read the new ones.
 """
 
 import itertools

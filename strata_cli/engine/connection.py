@@ -1,4 +1,4 @@
-"""One life of a child process that answers questions."""
+"""A child process that answers queries, from its start to its exit. A restart makes a new Connection."""
 
 import itertools
 import logging
@@ -14,7 +14,7 @@ from strata_cli.engine.types.messages import Answer, Log, Query
 log = logging.getLogger("strata")
 log.addHandler(logging.NullHandler())  # or warnings would be printed over a chat
 
-UNRESPONSIVE_SECONDS = 5  # with a question unanswered that takes no work, after which a child counts as stalled
+UNRESPONSIVE_SECONDS = 5  # a child that leaves a ping or a status query unanswered this long counts as stalled
 
 
 class Connection:
@@ -29,7 +29,7 @@ class Connection:
     ) -> None:
         self._child = Child(module, environment)
         self.pid, self.send = self._child.pid, self._child.channel.send
-        self.reported: StrataError | None = None  # by the child, as it left
+        self.reported: StrataError | None = None  # the error that the child sent before it exited
         self.death: str | None = None
         self._receive, self._on_death = receive, on_death
         self._numbers = itertools.count()
@@ -86,12 +86,12 @@ class Connection:
         return self.start_asking(question).result(seconds)
 
     def wait(self, seconds: float) -> None:
-        """For the child to leave."""
+        """Waits up to `seconds` for the child to exit."""
         # Not Thread.join: once a signal has interrupted that, Python 3.11 takes the thread for ended.
         if threading.current_thread() is not self._listener:
             self._ended.wait(seconds)
 
     def kill(self, cause: str) -> None:
-        """Whoever waits hears of it first: a process that is stuck in a driver may take long to go."""
+        """Fails the open queries before it kills: a process that is stuck in a driver may take long to exit."""
         self._die(cause)
         self._child.kill()

@@ -39,7 +39,7 @@ class Command(NamedTuple):
 
 
 _GATHER_SECONDS = 0.002
-_PULSE_SECONDS = 0.2  # with nothing to report, an empty message shows that the engine is getting on
+_PULSE_SECONDS = 0.2  # with nothing to report, an empty message shows that the engine is making progress
 _POLL_SECONDS = 0.005
 _TIDY_SECONDS = 0.5
 _IDLE_SECONDS, _LONG_IDLE_SECONDS = 2, 120  # before saving what has grown much, and before saving the rest

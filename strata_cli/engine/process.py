@@ -1,4 +1,4 @@
-"""One life of the model's process: it is started, watched for stalls, and ends every open request as it goes."""
+"""The model's process, from its start to its exit. It is watched for stalls, and its exit ends every open request."""
 
 import queue
 import threading
@@ -27,7 +27,7 @@ _ANSWER_GRACE, _STEP_GRACE, _CLOSING_GRACE = 3, 40, 63
 
 
 class SelfCheckCrashError(EngineError):
-    """The GPU's self-check took the process with it. That is on record, so a next start leaves its engine out."""
+    """The process died in the GPU's self-check. That is recorded, so the next start uses llama.cpp's cache."""
 
 
 class ModelChangedError(EngineError):
@@ -112,7 +112,7 @@ class EngineProcess:
                     sink(index, events)
 
     def _watch(self) -> None:
-        """It counts ticks, so that time in which this process was suspended is not held against the engine."""
+        """Kills a stalled engine. It counts ticks and not clock time, so time spent suspended doesn't count."""
         while not self._leaving.wait(_TICK):
             self._kill_if_files_changed()
             self.silence = self.silence + _TICK if self._sinks else 0
@@ -129,7 +129,7 @@ class EngineProcess:
         self._loading.put(None)
 
     def _end_all(self, reason: FinishReason, detail: str) -> bool:
-        """False if that has been done before."""
+        """Finishes every open request and marks the process dead. False if it was already dead."""
         with self._lock:
             if self.death:
                 return False

@@ -35,11 +35,11 @@ class Retention:
         return self._changed_file
 
     def is_deleted(self, owner: Owner) -> bool:
-        """For a request that was on its way here while its chat was deleted."""
+        """Whether its chat has been deleted. A request can arrive just after that, and must leave nothing behind."""
         return owner.chat in self._deleted_chats
 
     def may_save(self, owner: Owner) -> bool:
-        """From any thread."""
+        """False if a deletion covers this owner, or the model's files have changed. Safe to call from any thread."""
         if any(self._covers(tombstone, owner) for tombstone in self._tombstones.pending()):
             return False
         return not (self._is_pack_deleted or self.changed_file())

@@ -112,7 +112,10 @@ class Runner:
             self._purge(broken)
 
     def _purge(self, broken: list[Task[Sequence]]) -> None:
-        """The NaN may have come from a cached prefix. And it spreads even from a freed cell, since 0 * NaN is NaN."""
+        """After NaN logits, drops these prompts' saved prefixes and wipes the KV cache.
+
+        The NaN may have come from a cached prefix, and it spreads even from a freed cell, since 0 * NaN is NaN.
+        """
         disk = self._scheduler.store.offloader.disk
         for task in broken:
             length, saved = disk.best(task.owner.namespace, task.prompt) if disk else (0, None)
@@ -140,7 +143,7 @@ class Runner:
         return [Draft(draft.guesses, length) for draft, length in zip(drafts, lengths, strict=True)]
 
     def _count_experts(self, tokens: Mapping[Task[Sequence], int]) -> bool:
-        """Divides a step's use of experts among its sequences. False if a read failed, which ends them all."""
+        """Divides a step's use of experts among its sequences. False if the kernels failed, which ends them all."""
         total = sum(tokens.values())
         try:
             experts = self._model.tiers.after_step()

@@ -22,7 +22,7 @@ _HEADROOM = 64  # tokens that each running sequence should be able to grow by, b
 _WORTH_WAITING_FOR = 32  # prompt tokens that another sequence is about to compute
 _MOST_OVERTAKEN = 8
 _MOST_PASSED_OVER = 16  # at one look through the queue
-_WORTH_REPORTING = 256  # tokens of a known prompt that were of no use
+_WORTH_REPORTING = 256  # tokens of a similar cached prompt that could not be reused, for Reuse to say where
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,10 @@ class Scheduler(Generic[S]):
         return len(self.running) < self._limits.slots
 
     def _follows_another(self, owner: Owner, tokens: Tokens, match: PrefixMatch) -> bool:
-        """Whether a running sequence is about to read what these tokens start with. It then stops where they part."""
+        """Whether to wait for a running sequence that is about to compute a prefix of these tokens.
+
+        If so, that sequence is told to take a checkpoint where the two prompts diverge.
+        """
         for leader in self.running:
             if leader.computed >= len(leader.prompt) or leader.owner.namespace != owner.namespace:
                 continue
@@ -152,7 +155,7 @@ class Scheduler(Generic[S]):
         task.prefix = prefix
         task.reuse = task.reuse or _describe_reuse(task, match, shared, known)
         landmarks = task.sequence.request.landmarks or [Landmark(len(task.prompt) - 1, 1)]
-        # A next turn leaves the last one in its reply, which says nothing of where other prompts will.
+        # A next turn diverges inside the last reply, which says nothing about where other prompts will.
         if not match.continues and shared > task.computed + _WORTH_WAITING_FOR:
             landmarks = [Landmark(shared, SEEN_TO_DIVERGE), *landmarks]
         self.store.expect(prefix, landmarks, shared)
@@ -207,7 +210,7 @@ class Scheduler(Generic[S]):
         return works
 
     def _divide_prefill(self, prompts: list[Task[S]], decoding: int) -> dict[Task[S], int]:
-        """The shortest go first. A step that somebody's next token waits for is kept short."""
+        """Each prompt's tokens for this step, the shortest first. The step is kept short if a stream waits for it."""
         if not prompts:
             return {}
         left = min(self._limits.prefill, max(self._limits.prefill, self._limits.outputs) - decoding)
@@ -226,7 +229,7 @@ class Scheduler(Generic[S]):
         return grants
 
     def room_for_drafts(self, works: list[Work[S]]) -> int:
-        """For each sequence. There is none while a prompt is being read, and no draft preempts anything."""
+        """The most tokens that each sequence may draft without preempting any. It is 0 while a prompt is being read."""
         if any(work.task.gap > 1 for work in works):
             return 0
         cells = self.store.room_beside_busy - len(works)

@@ -70,7 +70,7 @@ class Sequence:
         return self._cap - self._output
 
     def prepare(self) -> bool:
-        """Has its grammars compiled, on another thread. True once it can start. It fails if one is refused."""
+        """Starts compiling its grammars, and returns whether they are ready. A refused grammar fails the request."""
         try:
             return not self.finished and self._constraint.prepare()
         except RequestError as error:
@@ -152,7 +152,7 @@ class Sequence:
             self._reasoning += 1
         if token not in self._vocabulary.control or parser.keeps(piece.decode(errors="replace")):
             events = self._reply.feed(piece)
-            if was_thinking and self._constraint.holds_whole_reply:  # it has not seen what shares a token with the tag
+            if was_thinking and self._constraint.holds_whole_reply:  # the grammar never saw text after the tag
                 events = [event for event in events if isinstance(event, Reasoning)]
             self.events += events
         if self._reply.is_over or self._constraint.finished:

@@ -1,4 +1,4 @@
-"""A request's events, for code that is content to block."""
+"""A request's events, as a blocking iterator."""
 
 import queue
 from collections.abc import Iterator

@@ -107,7 +107,7 @@ class TokenizerClient:
             return self._ask_alone(question)
 
     def _ask_alone(self, question: Tokenize | Detokenize) -> Any:
-        """In a process of its own, so that a text is blamed only for a failure that it caused."""
+        """Asks a fresh process. If that fails too, this text is the cause, and not another request's."""
         with self._lock:
             trial = self._trial = self._start()
         try:

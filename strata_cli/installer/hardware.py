@@ -80,9 +80,9 @@ def _cards(system: System) -> set[str]:
 
 def _cuda_compiler(system: System) -> str | None:
     program = "nvcc.exe" if system.name == "Windows" else "nvcc"
-    homes = [system.environment[name] for name in ("CUDA_PATH", "CUDA_HOME") if name in system.environment]
-    homes.append(str(system.root / "usr/local/cuda"))
-    installed = (str(path) for home in homes if (path := Path(home, "bin", program)).exists())
+    toolkits = [system.environment[name] for name in ("CUDA_PATH", "CUDA_HOME") if name in system.environment]
+    toolkits.append(str(system.root / "usr/local/cuda"))
+    installed = (str(path) for toolkit in toolkits if (path := Path(toolkit, "bin", program)).exists())
     return system.which("nvcc") or next(installed, None)
 
 

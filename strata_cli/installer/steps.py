@@ -126,7 +126,7 @@ def model_step(root: Path, system: System, arguments: Sequence[str]) -> Step:
     """Fetches the model that `strata ARGUMENTS` is going to ask for."""
     return Step(
         "model",
-        "",  # there may be none, so it speaks for itself
+        "",  # no description, since there may be no model to fetch
         [str(environment_python(root, system)), "-P", "-m", "strata_cli.commands.prefetch", *arguments],
         None,
         {**system.environment, "PYTHONPATH": str(root)},

@@ -1,1 +1,1 @@
-"""The only layer that touches llama.cpp and ctypes. All but parent/ is imported in child processes only."""
+"""The only layer that touches llama.cpp and ctypes. Except for parent/, only child processes import it."""

@@ -107,7 +107,7 @@ class Context:
         return int(llama.llama_memory_seq_pos_max(self._memory, slot)) + 1
 
     def scarce_window(self) -> SlidingWindow | None:
-        """The model's sliding window, unless its cache has room for every slot's window and a batch.
+        """The model's sliding window, if its cache is too small for every slot's window and a batch. Otherwise None.
 
         llama.cpp makes that cache no larger than the context, however many slots there are.
         """

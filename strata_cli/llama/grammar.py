@@ -39,7 +39,7 @@ class Constraint:
         return tokens if self._matcher.validate_tokens(tokens) == len(tokens) else []
 
     def _steps(self, token: int) -> list[int]:
-        """What the matcher takes for a token. Nothing if the token is not allowed."""
+        """The tokens to feed the matcher: this one, or those that spell a special one. Empty if it is not allowed."""
         if steps := self._valid([token]):
             return steps
         is_text = token in self._tags or token not in self._vocabulary.control
@@ -48,7 +48,7 @@ class Constraint:
         return []
 
     def admits(self, token: int) -> bool:
-        """Far cheaper than `allowed`."""
+        """Whether this one token is allowed next. Far cheaper than `allowed`."""
         return self._matcher.is_accepting() if token in self._vocabulary.endings else bool(self._steps(token))
 
     def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
@@ -158,7 +158,7 @@ class Grammars:
         return Constraint(matcher, self._tokenizer, self._vocabulary, self._tags_in(markup))
 
     def compile(self, lark: str) -> CompiledGrammar:
-        """Returns at once."""
+        """Starts compiling, or finds the grammar among those kept, and returns without waiting."""
         grammar = self._kept.pop(lark, None)
         if grammar is None:
             grammar = CompiledGrammar(self._compiler.submit(self._new_matcher, lark), self._constrain)

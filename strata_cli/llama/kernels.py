@@ -31,7 +31,7 @@ def find_library() -> Path:
 
 
 class Kernels:
-    """Loading them is for good: ggml's registry is one per process."""
+    """They can't be unloaded, since ggml has one registry of backends for the whole process."""
 
     def __init__(self, library: Library) -> None:
         path = find_library()
@@ -62,7 +62,7 @@ class Kernels:
         self.handle.strata_set_thread_pool(pool)
 
     def take_attention(self) -> None:
-        """Call it once every context has been made."""
+        """Lets the kernels compute attention. A context that is made after this would lose flash attention."""
         self.handle.strata_take_attention(1)
 
     def routing_counts(self, layers: int, experts: int) -> NDArray[np.uint64]:

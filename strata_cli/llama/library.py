@@ -35,7 +35,7 @@ _log.addHandler(logging.NullHandler())
 
 @lru_cache(maxsize=256)
 def _log_once(level: int, line: str) -> None:
-    """Some come again at every step."""
+    """llama.cpp repeats some lines at every step."""
     if line:
         _log.log(level, "llama.cpp: %s", line)
 

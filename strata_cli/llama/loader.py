@@ -16,7 +16,7 @@ from strata_cli.planning.spec import ModelSpec
 
 
 class Loader:
-    """It must outlive what it loads."""
+    """Keep it alive as long as the models that it loads: llama.cpp holds pointers into their parameters."""
 
     def __init__(
         self,

@@ -6,14 +6,15 @@ _STREAM_PER_SLOT = b"DSV4"  # starts the state of the one cache that ignores kv_
 
 
 class ModelMemory:
-    """The head only proposes, so where it can't follow the model it starts afresh, and nothing else is lost."""
+    """If the head's cache can't be cut or restored like the model's, it is emptied. That only costs some drafts."""
 
     def __init__(self, context: Context, head: Context | None, *, rewinds: bool) -> None:
         self._context, self._head = context, head
         self._contexts = [context, *([head] if head else [])]
         self.rewinds = rewinds
         self.window = context.scarce_window()
-        # Between streams llama.cpp copies, and not until the next batch: that would undo a checkpoint put in meanwhile.
+        # With a KV stream per slot, llama.cpp can't share cells. It copies them at the next batch, which would
+        # overwrite a checkpoint that was restored in between.
         self.shares_cells = _STREAM_PER_SLOT not in context.save(0, partial=True)[:32].tobytes()
 
     def truncate(self, slot: int, position: int) -> bool:

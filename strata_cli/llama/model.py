@@ -30,10 +30,10 @@ _SHRINKS = (0.85, 0.85, 0.7, 0.5)  # of the memory that the plan took, after eac
 
 
 def _shrunk(machine: Machine, plan: Plan, share: float, reserve: int) -> Machine:
-    """The machine as it must really be, if the plan didn't fit. Something else may have taken memory meanwhile."""
+    """The machine with only `share` of the memory that the failed plan took, to make a smaller plan for."""
     if not plan.gpu_layers:
         return replace(
-            machine, ram=min(machine.ram, int((plan.total("RAM") - plan.size(Part.PREFIX_CACHE)) * share) + 2**30)
+            machine, ram=min(machine.ram, int((plan.total(RAM) - plan.size(Part.PREFIX_CACHE)) * share) + 2**30)
         )
     gpus = (replace(gpu, free=int(plan.total(gpu.name) * share) + reserve) for gpu in machine.gpus)
     return replace(machine, gpus=tuple(gpus))
@@ -80,7 +80,7 @@ class Model:
             return None
 
     def _load_what_fits(self, machine: Machine, engine: ExpertEngine) -> bool:
-        """False if the engine was turned down, and nothing is loaded."""
+        """Loads with smaller plans until one fits. False, with nothing loaded, if the other engine should be used."""
         options, shrinks = self._spec.options, iter(_SHRINKS)
         while True:
             with Measurer(self._spec, self._library, self._devices) as measure:

@@ -22,7 +22,7 @@ class _BufferOverride(ctypes.Structure):
 
 
 def _buffer_overrides(types: Mapping[int, int]) -> Any:
-    """From a buffer type for each layer's experts."""
+    """llama.cpp's tensor_buft_overrides, from a buffer type for each layer's experts."""
     by_type: dict[int, list[str]] = {}
     for layer, buffer_type in types.items():
         by_type.setdefault(buffer_type, []).append(str(layer))

@@ -6,8 +6,8 @@ from strata_cli.llama.kernels import Kernels
 from strata_cli.llama.library import Library, llama
 from strata_cli.planning.load import FreeCores
 
-# From here on, jobs are so long that a thread on a shared core adds about as much as it holds up. The batch is long
-# too, and may well outlast whatever else is running.
+# From this many tokens on, jobs are so long that a thread on a shared core adds about as much as it holds up.
+# The batch is long too, and may well outlast whatever else is running.
 _LONG_BATCH_TOKENS = 64
 
 

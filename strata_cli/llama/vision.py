@@ -29,7 +29,7 @@ _REMEMBERED_PICTURES = 256
 
 
 def _tile_id(picture: Picture, index: int) -> int:
-    """It fits 64 bits, as the prefix store needs."""
+    """A negative id that fits 64 bits, as the prefix store needs."""
     return ~((picture.digest + index) % 2**63)
 
 
@@ -86,7 +86,7 @@ class Projector:
             mtmd.mtmd_bitmap_free(bitmap)
 
     def _check_fit(self, chunk: int) -> None:
-        """llama.cpp would split the tile over batches in silence, and hide its later tokens from its earlier ones."""
+        """Refuses a non-causal tile larger than a batch: llama.cpp would split it, and attend wrongly with no error."""
         count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         is_tile = mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
         if is_tile and count > self._batch and mtmd.mtmd_decode_use_non_causal(self._handle, chunk):
@@ -96,7 +96,7 @@ class Projector:
             )
 
     def tokens(self, picture: Picture) -> list[int]:
-        """From any thread."""
+        """The ids that stand for a picture in a prompt. Safe to call from any thread."""
         if known := self._tokens.get(picture.digest):
             return known
         with self._split(picture, counting=True) as chunks:
@@ -110,7 +110,7 @@ class Projector:
         return tokens
 
     def encoding(self, tile: int, pictures: Sequence[Picture]) -> Encoding:
-        """One tile is encoded at a time. Asking for another abandons it."""
+        """Starts or continues a tile's encoding. Only one runs at a time, so any other tile's is abandoned."""
         if self._encoding and self._encoding.tile != tile:
             self.abandon()
         if not self._encoding:

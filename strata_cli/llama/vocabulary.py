@@ -18,7 +18,7 @@ _STRIPPED = " \t\n\r\v\f"
 
 class Vocabulary:
     def __init__(self, model: int, end_tokens: Collection[int] = ()) -> None:
-        """`end_tokens` end a reply too, if they are special. An ordinary token there is a slip of the publisher's."""
+        """`end_tokens` also end a reply. Any that is not a special token is ignored, as the publisher's mistake."""
         self.handle = llama.llama_model_get_vocab(model)
         self.size: int = llama.llama_vocab_n_tokens(self.handle)
         self.bos: int = llama.llama_vocab_bos(self.handle)

@@ -20,7 +20,7 @@ from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import DISK, Part, make_plan
 from strata_cli.planning.shape import ModelShape, model_shape
 
-_UNQUANTIZED = re.compile(r"B?FP?(16|32)$", re.IGNORECASE)  # twice the reading of Q8_0, for answers that are no better
+_UNQUANTIZED = re.compile(r"B?FP?(16|32)$", re.IGNORECASE)  # twice the bytes of Q8_0, for answers that are no better
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class Survey:
+    """Estimates from a model's headers how it would run on this machine."""
+
     machine: Machine
     options: EngineOptions
 
@@ -70,7 +72,7 @@ class Survey:
         # Free memory varies, and must not make a resumed download start over with another size.
         begun = [size for size in sizes if size.is_begun]
         choices = begun or [size for size in sizes if not _UNQUANTIZED.search(size.quant or "")] or sizes
-        # By halves, since each look reads megabytes of header and a repository may have thirty sizes.
+        # A binary search, since each look reads megabytes of header and a repository may have thirty sizes.
         return choices[bisect_left(choices, True, 1, key=self._is_too_large) - 1]
 
     def _is_too_large(self, size: Source) -> bool:

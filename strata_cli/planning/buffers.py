@@ -1,4 +1,4 @@
-"""What llama.cpp allocates beside the weights. It is asked where it can be, and otherwise this is estimated."""
+"""What llama.cpp allocates beside the weights, and an estimate of that for when llama.cpp can't be asked."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ class Buffers:
     state: Mapping[int, int]  # by layer, for all sequences and their snapshots
     compute: Mapping[str, int]  # by place
     head: Mapping[str, int]  # the draft head's cache and compute buffers, by place
-    snapshots: int | None  # how many a recurrent model grants; None for a model that needs none
+    snapshots: int | None  # of each recurrent state, as llama.cpp allows; None if the model has no such state
     rotates_kv: bool = False
     estimated: bool = False
 

@@ -10,10 +10,10 @@ class FileStamp:
     inode: int
     size: int
     modified_ns: int
-    changed_ns: int  # moves even when a copy puts the time of modification back
+    changed_ns: int  # st_ctime, which changes even if a copy restores the modification time
 
     def has_changed(self) -> bool:
-        """A file that has only gone has not: what was mapped from it stays as it was."""
+        """False for a file that was deleted, since what is mapped from it stays as it was."""
         try:
             return stamp_of(self.path) != self
         except OSError:

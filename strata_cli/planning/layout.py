@@ -44,7 +44,7 @@ class DoesNotFitError(StrataError):
 
 @dataclass(frozen=True)
 class Plan:
-    """A candidate has only the choices. Placing it fills in the fields from `places` on."""
+    """A candidate plan sets only the fields before `places`. `placement.place` fills in the rest."""
 
     context: int
     prefill: int
@@ -63,7 +63,7 @@ class Plan:
     estimated: bool = True  # from the header's keys, without asking llama.cpp
     draft_tokens: int = 0
     rotates_kv: bool = False  # llama.cpp may rotate a quantized cache, which makes it more precise
-    kv_in_ram: frozenset[int] = frozenset()  # layers on a GPU whose KV cache is not
+    kv_in_ram: frozenset[int] = frozenset()  # layers that run on a GPU and keep their KV cache in RAM
     pinned_layers: frozenset[int] = frozenset()  # whose experts are in pinned memory
     prefill_compute: Mapping[str, int] = field(default_factory=dict)  # llama.cpp's whole compute buffer, by GPU
     # By GPU, the end of that buffer. Only a long batch needs it, so at other times it is part of the expert cache.

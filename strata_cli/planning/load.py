@@ -39,7 +39,7 @@ class FreeCores:
         self._last, self._counts = read(), deque([most], maxlen=2)
 
     def count(self) -> int:
-        """From 1 to `most`. It rises at once, but falls only if two windows agree: a burst is over by then."""
+        """From 1 to `most`. It rises at once, but falls only after two busy windows in a row, to ignore bursts."""
         if self._clock() - self._last.wall >= _WINDOW_SECONDS:
             now = self._read()
             taken = (now.others - self._last.others) / (now.wall - self._last.wall)

@@ -92,7 +92,7 @@ def _quotas(cgroups: Path) -> Iterator[int]:
 
 
 def _fast_cores(cpus: set[int], topology: Path) -> int:
-    """Physical cores among `cpus`, but for those with under half the speed of the fastest."""
+    """Counts the physical cores among `cpus` that have at least half the speed of the fastest."""
     if sys.platform == "darwin":
         with suppress(OSError, ValueError):
             return int(subprocess.run(_PERFORMANCE_CORES, capture_output=True, check=False).stdout)

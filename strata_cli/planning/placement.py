@@ -19,19 +19,19 @@ _PINNABLE_SHARE = 0.5 if sys.platform == "win32" else 1  # of RAM, by the system
 
 
 class CacheTooLargeError(DoesNotFitError):
-    """All would fit but for the size that --expert-cache asks for."""
+    """The model would fit with a smaller --expert-cache."""
 
 
 @dataclass(frozen=True)
 class PlanInputs:
-    """What there is to place, and where."""
+    """The model, the machine and the options that a plan is made for."""
 
     shape: ModelShape
     machine: Machine
     options: EngineOptions
     measure: Measure
     engine: ExpertEngine  # the one to try first
-    head_experts_on_host: bool  # whenever the model's are
+    head_experts_on_host: bool  # keep a draft head's experts in RAM whenever the model's are there
 
     @property
     def room(self) -> dict[str, int]:
@@ -124,7 +124,7 @@ class _Placement:
             self.places[name][Part.EXPERT_CACHE] = int(size * shares[name])
 
     def _place_strata_cache(self, gpu: str, wanted: int) -> None:
-        """It has a buffer of its own, and also the end of the compute buffer, which only a long batch uses."""
+        """The cache gets a buffer of its own, plus the end of the compute buffer, which only a long batch uses."""
         parts, shape = self.places[gpu], self.shape
         own = max(min(self.spare(gpu), wanted), 0)
         if own < wanted and self.plan.prefill > SHORT_BATCH:
@@ -179,8 +179,8 @@ class _Placement:
     def _pinned_layers(self, with_head: bool) -> frozenset[int]:
         """Pinned memory uploads at the link's full speed. With llama.cpp's cache it is all of the experts or none."""
         plan, machine = self.plan, self.inputs.machine
-        has_card = any(gpu.pins_memory and not gpu.integrated for gpu in machine.gpus)
-        if not (has_card and plan.gpu_layers and plan.experts_on_host) or self.places[DISK][Part.EXPERTS]:
+        can_pin = any(gpu.pins_memory and not gpu.integrated for gpu in machine.gpus)
+        if not (can_pin and plan.gpu_layers and plan.experts_on_host) or self.places[DISK][Part.EXPERTS]:
             return frozenset()
         layers = self.shape.layers + (self.shape.draft_layers if with_head and plan.head_experts_on_host else ())
         sizes = {index: layer.expert_bytes for index, layer in enumerate(layers) if layer.expert_bytes}

@@ -50,7 +50,7 @@ def _split(inputs: PlanInputs) -> tuple[float, ...]:
 
 
 def _layer_place(inputs: PlanInputs, gpu_layers: int, index: int) -> str:
-    """As llama.cpp deals out the layers. Those that the file declares for an MTP head count, loaded or not."""
+    """Where llama.cpp will put a layer. It counts the layers declared for an MTP head, even if they aren't loaded."""
     layers, hidden, split = len(inputs.shape.layers), inputs.shape.nextn_layers, _split(inputs)
     first = layers + 1 - gpu_layers
     if index < first:
@@ -112,7 +112,7 @@ def _with_sequences(inputs: PlanInputs, candidate: Plan) -> Plan | DoesNotFitErr
 
 
 def _try(inputs: PlanInputs, context: int, prefill: int, gpu_layers: int) -> Plan | DoesNotFitError:
-    """The first arrangement that fits. Failing that, why: a want of RAM if the GPUs had room for any of them."""
+    """The first arrangement that fits, or else an error: one about RAM if any arrangement fitted the GPUs."""
     failures = []
     for candidate in _arrangements(inputs, context, prefill, gpu_layers):
         if isinstance(result := _with_sequences(inputs, candidate), Plan):
@@ -154,7 +154,7 @@ def _prefills(inputs: PlanInputs, *, on_gpu: bool) -> list[int]:
 
 
 def _last_resort(inputs: PlanInputs, context: int, every_layer: int) -> Plan | DoesNotFitError:
-    """Moves layers to the CPU until the rest fit the GPUs. A cache size that was asked for is not worth that."""
+    """Moves layers to the CPU until the rest fit the GPUs, but never just to make room for --expert-cache."""
 
     @cache
     def without(layers: int) -> Plan | DoesNotFitError:
@@ -173,7 +173,7 @@ def _last_resort(inputs: PlanInputs, context: int, every_layer: int) -> Plan | D
 
 
 def _first_fit(inputs: PlanInputs) -> Plan | DoesNotFitError:
-    """From the most comfortable choice to the most frugal."""
+    """Tries the largest context and prefill chunk first, then smaller ones, then fewer layers on the GPUs."""
     shape, options, has_gpus = inputs.shape, inputs.options, bool(inputs.machine.gpus)
     contexts, every_layer = _contexts(shape, options), len(shape.layers) + 1 if has_gpus else 0
     for context, prefill in product(contexts, _prefills(inputs, on_gpu=has_gpus)):

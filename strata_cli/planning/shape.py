@@ -82,7 +82,7 @@ def _per_layer(header: Header, key: str, index: int, default: int) -> int:
 
 
 def _slides(header: Header, index: int) -> bool:
-    """A file that gives a window and no pattern leaves the pattern to llama.cpp. Most of those slide at least half."""
+    """Whether a layer has a sliding window. If the file gives no pattern, every other layer is assumed to."""
     if not header.number("{}.attention.sliding_window"):
         return False
     pattern = header.metadata.get(f"{header.architecture}.attention.sliding_window_pattern", 2)
@@ -154,7 +154,10 @@ def holds_head(headers: Sequence[Header]) -> bool:
 
 
 def _nextn_layers(header: Header, declared: Sequence[Layer]) -> int:
-    """Layers without weights are hidden from llama.cpp, unless a per-layer setting's length would give that away."""
+    """How many MTP layers llama.cpp is told of.
+
+    It is 0 if they have no weights, unless a per-layer setting includes them: llama.cpp checks its length.
+    """
     count = header.number("{}.block_count")
     checked = (value for key, value in header.metadata.items() if not key.endswith(".sliding_window_pattern"))
     per_layer = any(isinstance(value, tuple) and len(value) == count for value in checked)

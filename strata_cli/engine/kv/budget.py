@@ -29,7 +29,7 @@ class DiskBudget:
         return min(wanted, room - _LEFT_FREE)
 
     def _count(self) -> list[CacheFile]:
-        """Returns the files that may be evicted, the least worth first. An unfinished one is still being written."""
+        """Updates `used`, and returns the finished files, which may be evicted, the least worth first."""
         delete_stale_files(self._folder)
         files = list(list_files(self._folder))
         self.used = sum(file.size for file in files)

@@ -19,7 +19,7 @@ class Cells:
         self._numbers = itertools.count()
 
     def _ends(self, slots: Iterable[int]) -> dict[int, _Run]:
-        """The longest hold on each run."""
+        """By run number, the longest part of that run that any of these slots holds."""
         return {run.number: run for run in sorted(run for slot in slots for run in self._runs[slot])}
 
     def count(self, slots: Iterable[int] | None = None) -> int:

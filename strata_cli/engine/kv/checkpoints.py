@@ -7,7 +7,7 @@ from strata_cli.engine.types.request import Landmark
 
 MOST_CHECKPOINTS = 24
 MOST_OFFLOADED_CHECKPOINTS = 8
-SEEN_TO_DIVERGE = 3.0  # as a landmark's weight
+SEEN_TO_DIVERGE = 3.0  # the weight of a landmark at which two prompts have been seen to differ
 LEAST_SPACING = 512  # tokens between checkpoints that no landmark asks for
 
 
@@ -21,7 +21,10 @@ def choose_positions(landmarks: Sequence[Landmark], start: int, spacing: int) ->
 
 
 def is_due(prefix: Prefix, start: int) -> bool:
-    """Only as a step crosses a multiple of the spacing, so that one that is evicted at once isn't taken again."""
+    """Whether to take a periodic checkpoint after a step that began at `start`.
+
+    Only a step that crosses a multiple of the spacing does, so a checkpoint that is evicted at once isn't taken again.
+    """
     length = len(prefix.tokens)
     crossed = length // LEAST_SPACING > start // LEAST_SPACING
     return crossed and length - prefix.last_checkpoint(length) >= LEAST_SPACING // 2

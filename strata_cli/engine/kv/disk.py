@@ -28,7 +28,7 @@ log = logging.getLogger("strata")
 class Saved:
     path: Path
     prefix: Prefix  # without its checkpoints
-    unwritten: Snapshot | None = None  # serves it until the file is whole
+    unwritten: Snapshot | None = None  # read in place of the file until that has been written
     lost: bool = False
 
     def exists(self) -> bool:
@@ -62,7 +62,7 @@ class DiskTier:
 
     @property
     def size(self) -> int:
-        """Of every model's files."""
+        """Bytes in the cache's folder, for all models."""
         return self._budget.used
 
     def _scan(self) -> None:
@@ -128,7 +128,7 @@ class DiskTier:
         return snapshot
 
     def note_use(self, prefix: Prefix) -> None:
-        """Starts the week again for the file of this conversation. One that only shares its start isn't renewed."""
+        """Resets the expiry of this conversation's file, but not of a file that only shares its start."""
         saved = self.nearest(prefix.owner.namespace, prefix.tokens)[1]
         if saved and prefix.owner.on_disk and _continues(prefix, saved.prefix):
             saved.prefix.used_at = prefix.used_at
@@ -166,7 +166,7 @@ class DiskTier:
         return state_size <= room
 
     def save(self, snapshot: Snapshot) -> None:
-        """For one that it accepts. The checkpoints that don't fit the budget are left out."""
+        """Queues the write. Ask `accepts` first. The checkpoints that don't fit the budget are left out."""
         fitting = snapshot.prefix.copy()
         thin(fitting, len(fitting.checkpoints), self._room_for_states(fitting) - size_of(snapshot.state))
         prefix = replace(fitting, checkpoints={})

@@ -14,7 +14,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
 def _content(path: Path) -> str:
-    """Reading a large file whole would take minutes, so its samples are backed by the time that it was written."""
+    """A file's fingerprint. Hashing a large one would take minutes, so samples and its modification time stand in."""
     status, digest = path.stat(), xxh3_128()
     whole = status.st_size <= _HASHED_WHOLE
     with path.open("rb") as file:

@@ -17,7 +17,7 @@ class Window(Protocol):
 
     @property
     def tokens(self) -> int:
-        """That a slot holds at most."""
+        """The window's length: the most tokens that one slot holds."""
 
     @property
     def capacity(self) -> int:

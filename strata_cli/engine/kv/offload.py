@@ -1,4 +1,4 @@
-"""What becomes of a prefix that loses its slot: it goes to RAM, to disk, or for good."""
+"""What becomes of a prefix that loses its slot: it is copied to RAM or to disk, or dropped."""
 
 from collections.abc import Iterator
 
@@ -37,7 +37,7 @@ class Offloader:
         return Snapshot(copy, state, worth)
 
     def offload(self, prefix: Prefix, own: int) -> bool:
-        """Keeps a copy if that is worth its room, and says so. `own` of its tokens are in no other slot."""
+        """Copies it to RAM or disk if that is worthwhile, and returns whether it did. `own` tokens are unshared."""
         if own <= max(NOT_WORTH_KEEPING, len(prefix.tokens) // RAM_SPEEDUP):
             return False
         size, worth = self._slots.memory.state_size(prefix.slot), prefix.worth(own)

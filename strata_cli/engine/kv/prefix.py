@@ -35,7 +35,7 @@ class Prefix:
     tokens: Tokens = field(default_factory=pack_tokens)
     gaps: dict[int, int] = field(default_factory=dict)  # by a picture tile's end: its tokens less its positions
     checkpoints: dict[int, State] = field(default_factory=dict)  # by length, for a model that can't rewind
-    branches: dict[int, float] = field(default_factory=dict)  # by length: how likely a prompt is to leave there
+    branches: dict[int, float] = field(default_factory=dict)  # by length: how likely a prompt is to diverge there
     settled: int = 0  # the tokens that its conversation's next turn will repeat
     turns: int = 0  # times that its conversation has come back
     last_request: int = 0  # when it was last used, by the store's count of requests
@@ -69,7 +69,7 @@ class Prefix:
         return max((end for end in self.checkpoints if end <= length), default=0)
 
     def is_continued_by(self, shared: int) -> bool:
-        """Whether a prompt that shares this much takes its place. One that leaves earlier is another conversation."""
+        """Whether a prompt that shares this many tokens is this conversation's next turn, and so may replace it."""
         return shared > 0 and shared >= min(self.settled, len(self.tokens) - NOT_WORTH_KEEPING)
 
     def worth(self, tokens: float) -> float:

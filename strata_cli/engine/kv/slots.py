@@ -58,13 +58,13 @@ class Slots:
             self.roll_back(prefix, 0)
 
     def rewind(self, prefix: Prefix, length: int) -> None:
-        """To a length that is resumable. It ends up empty if the model refuses the checkpoint."""
+        """Cuts it to a length that `resumable` gave. It ends up empty if the model refuses the checkpoint."""
         checkpoint = prefix.checkpoints.get(length) if length < len(prefix.tokens) else None
         restored = checkpoint is None or self.memory.restore(prefix.slot, checkpoint, partial=True)
         self.roll_back(prefix, length if restored else 0)
 
     def fork(self, source: Prefix, length: int) -> Prefix:
-        """Into a free slot, which then shares the source's cells. There must be room for a window of its own."""
+        """Copies it to a free slot, which shares the source's cells. There must be room for its own sliding window."""
         prefix = source.copy()
         prefix.slot = self.free.pop()
         self.memory.share(source.slot, prefix.slot)
@@ -78,7 +78,7 @@ class Slots:
         return prefix
 
     def restore(self, snapshot: Snapshot, length: int) -> Prefix:
-        """Into a free slot. There must be cells for the whole snapshot. The result is empty if the model refuses it."""
+        """Loads it into a free slot, and needs cells for all of it. The result is empty if the model refuses it."""
         prefix = snapshot.prefix.copy()
         prefix.slot = self.free.pop()
         self.cells.resize(prefix.slot, len(prefix.tokens))

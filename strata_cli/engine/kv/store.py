@@ -154,7 +154,7 @@ class PrefixStore:
         return self.slots.restore(snapshot, length)
 
     def _least_worth(self, source: Prefix | None = None, left_behind: int = 0) -> Prefix:
-        """Of the idle slots. One that a new sequence branches from would lose only what that leaves behind."""
+        """The idle slot that costs least to evict. `source`, which a new sequence reuses, loses only `left_behind`."""
 
         def worth(prefix: Prefix) -> float:
             own = self.slots.own_cells(prefix)
@@ -167,7 +167,7 @@ class PrefixStore:
             self._evict(self._least_worth())
 
     def _evict(self, prefix: Prefix, cells: int | None = None) -> None:
-        """One that can't be offloaded gives up only its end, if that frees the `cells` that are wanted."""
+        """Offloads it and frees its slot. If it can't be offloaded and cutting its end frees `cells`, it is cut."""
         own, length = self.slots.own_cells(prefix), len(prefix.tokens)
         offloaded = self.offloader.offload(prefix, own)
         kept = 0 if offloaded or cells is None else self.slots.resumable(prefix, length - max(cells, _LEAST_CUT))
@@ -181,7 +181,7 @@ class PrefixStore:
         self.slots.vacate(idle)
 
     def evict_one(self) -> bool:
-        """The idle slot of least worth. False if there is none."""
+        """Evicts the idle slot of least worth. False if there is none."""
         if not self.slots.idle:
             return False
         self._evict(self._least_worth())
@@ -204,7 +204,7 @@ class PrefixStore:
         return True
 
     def expect(self, prefix: Prefix, landmarks: Sequence[Landmark], shared: int) -> None:
-        """Notes where prompts may leave the one that is about to be read. An earlier one's landmarks lapse."""
+        """Records where later prompts may diverge from the one about to be read, in place of earlier landmarks."""
         seen = [end for end, weight in prefix.branches.items() if weight == SEEN_TO_DIVERGE and end <= shared]
         prefix.branches = dict.fromkeys(seen[-_MOST_SEEN_BRANCHES:], SEEN_TO_DIVERGE)
         prefix.branches |= {mark.position: mark.weight for mark in sorted(landmarks) if mark.weight}
@@ -231,14 +231,14 @@ class PrefixStore:
             self.slots.vacate(prefix)
 
     def discard(self, is_unwanted: Callable[[Prefix], bool]) -> None:
-        """From the idle slots and from RAM, with no copy kept."""
+        """Drops prefixes from the idle slots and from RAM, without offloading them."""
         for prefix in [prefix for prefix in self.slots.idle if is_unwanted(prefix)]:
             self._vacate(prefix)
         for snapshot in [snapshot for snapshot in self._ram.snapshots if is_unwanted(snapshot.prefix)]:
             self._ram.remove(snapshot)
 
     def delete(self, is_deleted: Callable[[Owner], bool]) -> None:
-        """From the idle slots, from RAM and from the disk."""
+        """Deletes these owners' prefixes from the idle slots, from RAM and from the disk."""
         self.discard(lambda prefix: is_deleted(prefix.owner))
         if self._disk:
             self._disk.delete(is_deleted)
@@ -250,7 +250,7 @@ class PrefixStore:
 
 
 def _takes_over(owner: Owner, prefix: Prefix, shared: int) -> bool:
-    """A request that stays off the disk leaves alone a conversation that is to be saved, and the reverse."""
+    """Whether a request replaces this prefix as its next turn. Both must agree on whether they may go to disk."""
     return owner.on_disk == prefix.owner.on_disk and prefix.is_continued_by(shared)
 
 

@@ -23,7 +23,7 @@ _NAME = re.compile(r"v1-(chat|pack|all)-([0-9a-f]{16}|)-[0-9a-f]{16}\.deleted")
 
 
 def tombstone_folder() -> Path:
-    """If the user has a file of that name, it goes by the same with a number."""
+    """If a file of the user's has the folder's name, a number is added to it."""
     first = data_folder() / "prefix-cache-deletions"
     names = itertools.chain([first], (Path(f"{first}-{number}") for number in itertools.count(2)))
     return next(path for path in names if os.path.isdir(path) or not os.path.lexists(path))
@@ -54,7 +54,7 @@ def _parse(names: set[str]) -> list[Tombstone]:
 
 
 def delete_old_tombstones() -> None:
-    """An engine that has not seen one for this long has let the conversation expire anyway."""
+    """Those older than twice a conversation's lifetime: by then, what they cover has expired in every engine."""
     folder = tombstone_folder()
     for tombstone in _parse(set(list_names(folder))):
         with suppress(FileNotFoundError):
@@ -64,7 +64,7 @@ def delete_old_tombstones() -> None:
 
 
 class TombstoneWatch:
-    """For one engine. What was deleted before it started is not in its memory."""
+    """Finds the tombstones that are new to one engine. Those from before it started cover nothing in its memory."""
 
     def __init__(self) -> None:
         self._folder = tombstone_folder()
@@ -77,7 +77,7 @@ class TombstoneWatch:
             return set()
 
     def pending(self) -> list[Tombstone]:
-        """From any thread."""
+        """Those not yet obeyed. Safe to call from any thread."""
         return _parse(self._names() - self._obeyed)
 
     def mark_obeyed(self, tombstone: Tombstone) -> None:

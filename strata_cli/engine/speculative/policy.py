@@ -19,7 +19,7 @@ def head_guesses(guesses: Iterable[tuple[int, float]]) -> Iterator[Guess]:
 
 
 class DraftPolicy:
-    """What has been measured so far, over all requests."""
+    """Decides how many guesses to draft, from the acceptance rates and step times of all requests so far."""
 
     _PRIOR_COST = 0.25
     _PRIOR_WEIGHT, _MEMORY = 4, 48  # in guesses
@@ -53,7 +53,7 @@ class DraftPolicy:
         return list(lengths)
 
     def note_prefill(self) -> None:
-        """For a step that is not timed."""
+        """Call it after a step that read a prompt, whose time says nothing about the cost of drafts."""
 
     def note_guess(self, kind: Kind, *, right: bool) -> None:
         rate, weight = self._record(kind)

@@ -86,7 +86,7 @@ class PrefixSource(StrEnum):
 
 @dataclass(frozen=True)
 class Reuse:
-    """Where a prompt's cached tokens came from. If much of a known prompt was of no use, where this one left it."""
+    """Where a prompt's cached tokens came from. If a similar cached prompt was of little use, where they differ."""
 
     source: PrefixSource | None = None
     diverged_at: int | None = None  # the tokens before that place

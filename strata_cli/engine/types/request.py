@@ -24,7 +24,7 @@ class Thinking:
 
 @dataclass(frozen=True, order=True)
 class Landmark:
-    """A place in a prompt at which a later one may leave it. The last is as far as the next turn will repeat it."""
+    """A position at which a later prompt may diverge from this one. The next turn repeats it up to the last."""
 
     position: int  # the tokens before it
     weight: float = 0  # how likely that is. With none, it only makes a good place for a checkpoint that is due anyway.

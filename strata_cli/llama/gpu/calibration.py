@@ -32,7 +32,7 @@ def time_fractions(
     budget: CalibrationBudget,
     use: Callable[[float], None] = lambda _: None,
 ) -> list[Trial]:
-    """The fractions take turns on one text as it is written. `use` sets one."""
+    """Times each --pcie-frac in turn, a few steps at a time, while one text is generated. `use` applies one."""
     deadline = time.monotonic() + budget.seconds
     probe.read(16)
     for _ in range(4 * _BURST):  # the cache learns the text

@@ -53,7 +53,7 @@ class GpuEngine:
         self._context: Context | None = None
         self._unpinned_before = self.counters()["gpu_unpinned_bytes"]
         self.tune(Tuning(plan.pcie_frac, spec.options.adapt_swaps, plan.threads))
-        # With it, ggml spreads a graph over several streams, and expects to be given the graph whole.
+        # With this variable, ggml spreads a graph over several streams, and expects to be given the graph whole.
         os.environ.pop("GGML_CUDA_GRAPH_OPT", None)
 
     def buffer_type(self, layer: int) -> int | None:
@@ -63,7 +63,7 @@ class GpuEngine:
         return int(self._native.strata_gpu_buffer_type(self._devices[place], layer in self._plan.pinned_layers))
 
     def unpinned_bytes(self) -> int:
-        """Of the experts that the plan pins, those that the system would not."""
+        """Bytes of experts that the plan pins, and that the system refused to."""
         return self.counters()["gpu_unpinned_bytes"] - self._unpinned_before
 
     def _stacks_by_layer(self) -> dict[int, list[_Stack]]:
@@ -117,7 +117,7 @@ class GpuEngine:
         self.tune(replace(self.tuning, pcie_frac=share))
 
     def first_held(self, profile: list[list[int]]) -> Callable[[int, int], bool]:
-        """Whether the cache starts with a layer's expert, to within the rounding of each layer's share."""
+        """A test of (layer, expert): whether the cache will start with it. Each layer's share is approximate."""
         layers, held = self._spec.shape.layers, set[tuple[int, int]]()
         for layer, counts in enumerate(profile):
             place = self._plan.place_of(layer)
@@ -127,10 +127,11 @@ class GpuEngine:
         return lambda layer, expert: (layer, expert) in held
 
     def follow(self, context: Context) -> None:
-        """Has the misses computed by as many threads as the context has, which is fewer on a busy machine."""
+        """Keeps the CPU threads for cache misses equal to the context's, which has fewer on a busy machine."""
         self._context = context
 
     def check(self) -> None:
+        """Call it after each step. Raises KernelsError if that step failed, and updates the count of threads."""
         if self._context and (threads := llama.llama_n_threads(self._context.handle)) != self.tuning.threads:
             self.tune(replace(self.tuning, threads=threads))
         self._check_code(self._native.strata_gpu_take_failure())

@@ -23,17 +23,18 @@ from strata_cli.llama.measure.probe import Probe
 from strata_cli.llama.parent.gpu_records import GpuRecords
 from strata_cli.llama.parent.logit_error import LARGEST_ERROR, logit_error
 
-# The first is staged, as a long batch is. ggml replays a CUDA graph from the third step of one size.
+# The first kind takes a long batch's path, which uploads whole layers ("staging").
+# ggml replays a CUDA graph from the third step of one size.
 _BATCHES = {"a prompt": (20,), "single tokens": (1,) * 7, "draft windows": (4,) * 3, "a short turn": (20,)}
 _STAGED_ABOVE = 16
 
 
 class CheckFailedError(Exception):
-    """Why, as the end of a sentence."""
+    """The message is the reason, worded to follow "failed its self-check here:"."""
 
 
 def logits_by_kind(probe: Probe, engine: GpuEngine | None = None) -> dict[str, Floats]:
-    """With an engine, every way that it has of running an expert is used."""
+    """Logits for each kind of batch. With an engine, these cover cache hits, uploads, CPU misses and staging."""
     found: dict[str, Floats] = {}
     for kind, sizes in _BATCHES.items():
         with _as_checked(engine, is_staged=not found):

@@ -91,11 +91,12 @@ class GpuStart:
     def __init__(
         self, spec: ModelSpec, machine: Machine, notice: Callable[[str], None], *, has_kernels: bool, afresh: bool
     ) -> None:
-        """`afresh` sets aside what is remembered."""
+        """`afresh` ignores the recorded self-check and calibration, and runs both again."""
         self._spec, self._notice, self._afresh = spec, notice, afresh
         self._records = GpuRecords(spec, machine.gpu_descriptions)
         recalls = bool(machine.gpus) and not afresh
         self.calibration: Calibration | None = self._records.calibration() if recalls else None
+        # Why the self-check failed. Empty if it passed, and None if it has yet to run.
         self._problem = self._records.check_problem() if recalls else None
         self._obstacle = ""  # why Strata's engine is not used, though it was wanted
         self.engines: tuple[ExpertEngine, ...] = (ExpertEngine.LLAMA,)  # to try, in order
@@ -212,7 +213,7 @@ class GpuStart:
         return loaded.open(undo, plan.size(Part.EXPERT_CACHE), self._pcie_frac(plan))
 
     def open(self, loaded: Loaded, undo: ExitStack) -> Context | None:
-        """None if Strata's engine is turned down. llama.cpp's cache then needs a plan of its own."""
+        """None if Strata's engine fails or is slower. The caller must then plan and load again for llama.cpp's."""
         if not loaded.loader.plan.expert_engine:
             return loaded.open(undo)
         if not loaded.engine:

@@ -32,7 +32,7 @@ _INPUTS = 32  # more than a graph has
 
 @contextmanager
 def recorded_log() -> Iterator[list[str]]:
-    """Errors are passed on as usual."""
+    """Collects llama.cpp's log lines. Errors also go to the usual handler."""
     lines: list[str] = []
 
     @llama.llama_log_callback  # type: ignore[untyped-decorator]

@@ -44,7 +44,7 @@ def _try_head(spec: ModelSpec) -> None:
         with recorded_log() as log:
             head = simulated_model(simulated_weights(spec, separate_head=spec.draft is not None), undo)
         if any("unused tensor" in line and ".nextn.eh_proj." in line for line in log):
-            raise EngineError("llama.cpp has no graph for this architecture's")
+            raise EngineError("llama.cpp has no graph for this architecture's head")
         if _interface(head) != _interface(target):
             raise _MismatchedHeadError("it was made for another model")
         context = simulated_context(target, context_parameters(spec, _SMALLEST), undo)
@@ -57,7 +57,7 @@ def _try_head_in_child(spec: ModelSpec) -> None:
 
 
 def with_usable_head(spec: ModelSpec) -> ModelSpec:
-    """The same, or without its head and with the reason."""
+    """The spec unchanged if llama.cpp can run its draft head. Otherwise without the head, and with the reason."""
     if not spec.shape.draft_layers:
         return spec
     # Most architectures' graphs abort on a head of several layers. A child costs half a second, so only those get one.

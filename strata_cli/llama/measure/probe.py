@@ -20,7 +20,7 @@ _TEXT = (
 
 
 class Probe:
-    """It uses slot 0. Leaving it empties the slot."""
+    """Runs in slot 0. As a context manager, it empties that slot on exit."""
 
     def __init__(self, context: Context, tiers: ExpertTiers, vocabulary: Vocabulary) -> None:
         self._context, self._tiers = context, tiers

@@ -28,7 +28,7 @@ class GpuTier(Protocol):
         """Raises KernelsError if the last step has failed."""
 
     def counters(self) -> dict[str, int]:
-        """Totals, among them gpu_routes, gpu_hits and gpu_bytes. Its routes are in the kernels' counts too."""
+        """Running totals, such as gpu_routes, gpu_hits and gpu_bytes. The kernels' routing counts include these."""
 
 
 class ExpertTiers:

@@ -15,7 +15,10 @@ _LONGEST_COLLAPSE_SECONDS = 2  # the cache keeps what was done, so the next star
 
 
 def steps_within(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Starts and lengths of whole huge pages, whose reading strays outside none of the ranges once they are joined."""
+    """Runs of whole huge pages, as (start, length), that stay inside the ranges even with the system's read-ahead.
+
+    Ranges less than a page apart count as one.
+    """
     joined: list[list[int]] = []
     for start, size in sorted(ranges):
         if joined and start - joined[-1][1] < mmap.PAGESIZE:

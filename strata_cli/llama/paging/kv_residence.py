@@ -23,6 +23,8 @@ class _BufferType(ctypes.Structure):
 
 
 class _Diversion:
+    """Replaces a device's allocator with one that puts the chosen layers' KV tensors in host memory."""
+
     def __init__(self, library: Library, layers: frozenset[int], device: c_void_p) -> None:
         self._call, self._layers = library.call, layers
         self._own = self._call("ggml_backend_dev_buffer_type", c_void_p, device)
@@ -75,7 +77,7 @@ def _pointers(addresses: Sequence[int]) -> ctypes.Array[c_void_p]:
 
 @contextmanager
 def kv_in_ram(layers: frozenset[int], devices: Sequence[c_void_p]) -> Iterator[None]:
-    """For a context that is made inside this."""
+    """A context that is made inside this block keeps those layers' KV cache in RAM."""
     with ExitStack() as undo:
         for device in devices if layers else ():
             diversion = _Diversion(Library(), layers, device)

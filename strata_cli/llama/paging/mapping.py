@@ -58,7 +58,7 @@ def _advise(ranges: Ranges, advice: int) -> None:
 
 
 def drop_pages(ranges: Ranges) -> None:
-    """They are read from the file again if they are ever needed."""
+    """Takes mapped pages out of this process's memory. They are read from the file again if they are needed."""
     if ranges:
         _advise(ranges, mmap.MADV_DONTNEED)
 
@@ -74,7 +74,7 @@ def _start_reading(spec: ModelSpec, chosen: Choice) -> None:
 
 @contextmanager
 def reading_weights(spec: ModelSpec, plan: Plan, kernels: Kernels | None) -> Iterator[None]:
-    """A model that llama.cpp loads in here is read but for what the plan leaves on disk, and into huge pages."""
+    """Wrap a model's loading in this. Its weights are read into huge pages, except those the plan leaves on disk."""
     if not kernels or sys.platform != "linux":
         yield
         return

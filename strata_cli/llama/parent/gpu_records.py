@@ -112,7 +112,7 @@ class GpuRecords:
         _write(_CHECKS, self._check_key, {"problem": None, "pid": os.getpid()})
 
     def note_hang(self, problem: str) -> None:
-        """The process is about to end itself, which its parent will take for a crash."""
+        """Keeps this process's id: it is about to exit, and the parent's `record_crash` must find the record."""
         _write(_CHECKS, self._check_key, {"problem": problem, "pid": os.getpid()})
 
     def note_check(self, problem: str | None) -> None:

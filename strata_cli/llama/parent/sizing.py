@@ -11,6 +11,6 @@ if TYPE_CHECKING:
 
 
 def best_size(options: EngineOptions, sizes: "Sequence[Source]") -> "Source":
-    from strata_cli.planning.advice import Survey  # which a model that is already packed shouldn't wait for
+    from strata_cli.planning.advice import Survey  # slow to import, and a packed model doesn't need it
 
     return Survey(find_machine(options.rpc), options).best_size(sizes)
