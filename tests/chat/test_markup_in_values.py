@@ -42,9 +42,9 @@ def written(format_, *arguments):
     return format_.calls.write(json.loads(text))
 
 
-def parse(format_, pieces, tool=WRITE, cause=FinishReason.END_OF_TURN):
+def parse(format_, pieces, tool=WRITE, cause=FinishReason.END_OF_TURN, **expected):
     """The arguments of each call that is whole, and why the reply ended."""
-    processor, reply = OutputProcessor((), ReplyParser(Expectation(format_, {"f": tool}))), CollectedReply()
+    processor, reply = OutputProcessor((), ReplyParser(Expectation(format_, {"f": tool}, **expected))), CollectedReply()
     for piece in pieces:
         if not processor.is_over:
             reply.add(processor.feed(piece.encode()))
@@ -118,6 +118,31 @@ def test_two_files_that_describe_the_format_come_back_whole(value):
 def test_a_call_inside_a_value_is_not_taken_for_its_end_when_the_reply_is_cut():
     text = written(QWEN_XML, {"path": "a.md", "body": f"{EXAMPLE} and more"}).partition(" and more")[0]
     assert parse(QWEN_XML, text, cause=FinishReason.MAX_TOKENS) == ([], "max_tokens")
+
+
+RAW_FORMATS = pytest.mark.parametrize(
+    "format_", [each for each in FORMATS if each.calls.arguments.raw_endings], ids=lambda each: each.name
+)
+
+
+@RAW_FORMATS
+def test_a_forced_call_that_its_grammar_ends_at_an_example_is_not_finished(format_):
+    tool, forced = tool_of(body=STRING), {"constrained": True, "forced_call": True, "one_call": True}
+    text = written(format_, {"body": f"Call it so: {written(format_, {'body': 'a'})} and more"})
+    assert parse(format_, text.partition(" and more")[0], tool, **forced) == ([], "broken_call")
+    assert parse(format_, written(format_, {"body": "a"}), tool, **forced) == ([{"body": "a"}], "tool_calls")
+
+
+def test_a_value_may_hold_several_examples_of_its_own_tool():
+    example = written(QWEN_XML, {"body": "a"})
+    arguments = {"body": f"So:\n{example}\nor so:\n{example}\nand more"}
+    assert parse(QWEN_XML, written(QWEN_XML, arguments), tool_of(body=STRING)) == ([arguments], "tool_calls")
+
+
+@pytest.mark.parametrize("mention", ["<function=other>\n<parameter=x>", "`<tool_call><function=f><parameter=x>`"])
+def test_a_mention_of_a_call_does_not_hide_that_a_value_was_cut(mention):
+    text = written(QWEN_XML, {"path": "a.md", "body": f"End with\n</parameter>\n</function>\nand begin with {mention}"})
+    assert parse(QWEN_XML, text) == parse(QWEN_XML, [text]) == ([], "broken_call")
 
 
 def test_a_missing_end_tag_before_an_optional_value_is_ambiguous():

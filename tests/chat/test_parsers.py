@@ -312,3 +312,13 @@ def test_a_call_of_a_withheld_tool_never_leaves_an_empty_answer_that_looks_whole
     assert not parser.feed(call) and not parser.turn_over
     assert parse(format_, [call, parser.interjection, "Oslo."], **options) == ("", "Oslo.", [], "end_of_turn")
     assert parse(format_, [call, parser.interjection, call], **options) == ("", "", [], "broken_call")
+
+
+@EVERY_FORMAT
+@pytest.mark.parametrize("options", [{}, {"tools": {}, "withheld": frozenset("f")}], ids=["auto", "none"])
+def test_a_reply_that_ends_where_a_call_opens_is_not_an_empty_answer_that_looks_whole(format_, options):
+    call = format_.calls.write([{"name": "NAME", "arguments": {}}])
+    for text in (layout(format_.calls.opener).write(recipient="f"), call.rpartition("NAME")[0].replace("NAME", "f")):
+        _, answer, calls, reason = parse(format_, text, **options)
+        assert not calls and (answer == text or reason == "broken_call"), text
+    assert parse(format_, [format_.turn_start], **options) == ("", "", [], "end_of_turn")

@@ -1,12 +1,14 @@
 """Last checks of a call's arguments, for what a grammar can't hold a model to."""
 
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import jsonschema_rs
 
 from strata_cli.base.errors import RequestError
 from strata_cli.chat.conversation import Tool
+from strata_cli.chat.markup.layout import Layout
 
 
 def _fetch_nothing(address: str) -> NoReturn:
@@ -39,3 +41,16 @@ def repeats_a_key(arguments: str) -> bool:
 
     json.loads(arguments, object_pairs_hook=note, parse_int=str)
     return any(repeats)
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(inner)
+
+
+def holds_markup(arguments: str, markup: Sequence[Layout]) -> bool:
+    strings = _strings_in(json.loads(arguments, parse_int=str))
+    return any(each.find(string) is not None for string in strings for each in markup)

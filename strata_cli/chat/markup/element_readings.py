@@ -78,16 +78,16 @@ def _find_marks(text: str, tags: Tags) -> list[_Mark]:
     return sorted(marks, key=lambda each: each.start)
 
 
-def _in_context(marks: Sequence[_Mark], text: str, tags: Tags) -> Iterator[_Mark]:
-    """Fills in how each stands to the calls that open in the text."""
-    calls = sorted(at for opening in tags.call_openings for at in opening.find_all(text))
+def _in_context(marks: Sequence[_Mark], before: str, text: str, tags: Tags) -> Iterator[_Mark]:
+    """Sets the fields that depend on where calls open. One that opens in `before` has a negative place."""
+    calls = sorted(at - len(before) for opening in tags.call_openings for at in opening.find_all(before + text))
     value_ends = [mark.start for mark in marks if mark.closes and (mark.opens or mark.finishes)]
 
     def first(places: list[int], start: int) -> int:
         index = bisect_left(places, start)
         return places[index] if index < len(places) else len(text)
 
-    previous_stop = 0
+    previous_stop = -len(before)
     for mark in marks:
         next_call = first(calls, mark.stop)
         gap = tags.after_finish.match(text[mark.stop : mark.stop + _LONGEST_GAP]) if mark.finishes else None
@@ -164,9 +164,12 @@ def _misfit(reading: Reading, keys: Keys) -> tuple[int, int]:
     return len(set(keys.required) - written - set(keys.seen)), len(written - set(keys.declared))
 
 
-def read_rest(text: str, tags: Tags, keys: Keys, *, is_padded: bool) -> Reading | None:
-    """`text` runs from inside a value to the reply's end. None if the call is unfinished or ambiguous."""
-    marks = list(_in_context(_find_marks(text, tags), text, tags))
+def read_rest(before: str, text: str, tags: Tags, keys: Keys, *, is_padded: bool) -> Reading | None:
+    """None if the call is unfinished or ambiguous.
+
+    `before` is a value up to its first markup, and `text` runs from there to the reply's end.
+    """
+    marks = list(_in_context(_find_marks(text, tags), before, text, tags))
     readings = [found for way in _Way if (found := _Reader(text, tags, keys, way, is_padded=is_padded).read(marks))]
     if not readings:
         return None

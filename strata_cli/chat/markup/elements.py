@@ -52,12 +52,20 @@ class _Value:
     def __init__(self, emit: Sink, types: set[str]) -> None:
         self._emit, self._types, self._pieces = emit, types, list[str]()
         self._streams = types == {"string"}
-        self.add = inside_string(emit) if self._streams else self._pieces.append
         if self._streams:
             emit('"')
 
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def add(self, text: str) -> None:
+        self._pieces.append(text)
+        if self._streams:
+            inside_string(self._emit)(text)
+
     def close(self) -> None:
-        self._emit('"' if self._streams else typed("".join(self._pieces), self._types))
+        self._emit('"' if self._streams else typed(self.text, self._types))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,9 +133,8 @@ class Elements(Arguments):
         return True
 
     def _tags(self, calls: Calls) -> Tags:
-        openings = calls.openings([*calls.openers, *calls.weak_openers, *calls.onward_leads])
         after_finish = layout(f"·«{calls.closer}»·«{calls.between}»·")
-        return Tags(self._sequels[0], self.end, self.padding, self._sequels[1:], after_finish, openings)
+        return Tags(self._sequels[0], self.end, self.padding, self._sequels[1:], after_finish, calls.every_opening)
 
     def _read_doubtful_rest(
         self, call: OpenCall, value: _Value, keys: Keys, properties: Json, *, is_padded: bool
@@ -138,7 +145,8 @@ class Elements(Arguments):
         turn_end = yield from scanner.until(turn_ends, pieces.append)
         text = "".join(pieces) + scanner.take(turn_end.size if turn_end else len(scanner.pending))
         is_models_own = scanner.overruled == overruled and not scanner.was_cut
-        reading = read_rest(text, self._tags(call.calls), keys, is_padded=is_padded) if is_models_own else None
+        tags = self._tags(call.calls)
+        reading = read_rest(value.text, text, tags, keys, is_padded=is_padded) if is_models_own else None
         if reading is None:
             value.add("" if any(end.is_begun(text) for end in self._plain_ends[self.padding]) else text)
             return False

@@ -85,6 +85,10 @@ class Calls:
         named = [f"{head}¦{beginning}" for head in self.heads for beginning in self.arguments.beginnings()]
         return [layout(lead + head) for lead in leads for head in (*named, self.nameless_head) if head]
 
+    @property
+    def every_opening(self) -> list[Layout]:
+        return self.openings([*self.openers, *self.weak_openers, *self.onward_leads])
+
     def _starts(self, leads: Sequence[str], start: re.Pattern[str]) -> list[Layout]:
         heads = [re.sub(option, "", head) for head in self.heads for option in ("[«»]", "«.*?»")]
         starts = dict.fromkeys(match[0] for head in heads if (match := start.match(head)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from strata_cli.chat.conversation import Tool
-from strata_cli.chat.markup.call_checks import fits_schema, repeats_a_key
+from strata_cli.chat.markup.call_checks import fits_schema, holds_markup, repeats_a_key
 from strata_cli.chat.markup.code_spans import CodeSpans
 from strata_cli.chat.markup.format import Format, OpenCall
 from strata_cli.chat.markup.json_arguments import read_name_behind
@@ -162,6 +162,14 @@ class ReplyParser(Parser):
         is_call = is_withheld or any(start.match(rest) for start in watch.commitments)
         return self._scanner.closed and ((is_call and not self._code.inside) or bool(_CONTROL_TOKEN.match(rest)))
 
+    def _ends_in_broken_call(self) -> bool:
+        """Whether the markup at the reply's end begins a call that the caller must be told of."""
+        rest, watch = self._scanner.pending, self._watch
+        if self._expected.tools and any(start.match(rest) for start in watch.commitments):
+            return True
+        may_begin_answer = layout(self._format.answer).write().startswith(rest)
+        return not self._has_output and not may_begin_answer and self._scanner.ends_inside(watch.sure)
+
     def _read_text(self, sink: Sink, markers: Sequence[Layout]) -> Step[Found | None]:
         """Up to a marker or a call."""
         scanner, openings = self._scanner, [*self._watch.sure, *self._watch.tentative]
@@ -173,7 +181,10 @@ class ReplyParser(Parser):
                 self._code = CodeSpans()
                 return found
             sink(scanner.take(1))
-        sink("" if self._ends_in_markup() else scanner.pending)
+        if not self._ends_in_markup():
+            sink(scanner.pending)
+        elif self._ends_in_broken_call():
+            self.call_is_broken = True
         scanner.pending = ""
         return None
 
@@ -273,12 +284,7 @@ class ReplyParser(Parser):
         call = OpenCall(tool, self._scanner, self._add_arguments, self._calls, self._format.enders, is_enforced)
         is_read = yield from self._calls.arguments.read(call)
         self.calls_read += 1
-        arguments = "".join(self._arguments)
-        if (
-            not is_read
-            or (raw_endings and repeats_a_key(arguments))
-            or (tool.strict and not fits_schema(arguments, tool))
-        ):
+        if not is_read or not self._can_be_trusted("".join(self._arguments), tool):
             return None
         if not raw_endings:
             self._end_call()
@@ -288,16 +294,35 @@ class ReplyParser(Parser):
             self._end_call()
         return found
 
+    def _can_be_trusted(self, arguments: str, tool: Tool) -> bool:
+        calls = self._calls
+        if calls.arguments.raw_endings:
+            if repeats_a_key(arguments):
+                return False
+            # A grammar for the whole reply takes the end of an example call for the real end, and stops the model.
+            if self._expected.constrained and holds_markup(arguments, calls.every_opening):
+                return False
+        return not tool.strict or fits_schema(arguments, tool)
+
     def _end_call(self) -> None:
         self._events.append(CallEnd())
         self.call_is_broken = False
 
     def _sees_before_next_call(self, markup: Sequence[Layout]) -> Step[bool]:
-        """Looks through the text that follows a call, and leaves it unread."""
-        self._watch, pieces = self._watch_for(thinking=False), list[str]()
-        stops = [*markup, *self._watch.sure, *self._watch.tentative, *_layouts(self._format.enders)]
-        found = yield from self._scanner.until(stops, pieces.append)
-        self._scanner.put_back("".join(pieces))
+        """Whether `markup` comes before the next call or the turn's end. The text is left unread."""
+        scanner, self._watch, pieces = self._scanner, self._watch_for(thinking=False), list[str]()
+        openings = [*self._watch.sure, *self._watch.tentative]
+
+        def hold(text: str) -> None:
+            self._code.feed(text)
+            pieces.append(text)
+
+        while found := (yield from scanner.until([*markup, *openings, *_layouts(self._format.enders)], hold)):
+            if found.layout not in openings or self._is_call(found):
+                break
+            hold(scanner.take(1))
+        scanner.put_back("".join(pieces))
+        self._code = CodeSpans()
         return found is not None and found.layout in markup
 
     def _read_to_next_call(self) -> Step[Found | None]:
