@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from strata_cli.base.json_values import NOT_JSON, parse_json
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.formats.detection import FORMATS
@@ -49,7 +50,9 @@ def parse(format_, pieces, tool=WRITE, cause=FinishReason.END_OF_TURN, **expecte
         if not processor.is_over:
             reply.add(processor.feed(piece.encode()))
     events, reason, _ = processor.finish(cause)
-    return [json.loads(call.arguments) for call in reply.add(events).calls if call.whole], reason
+    calls = reply.add(events).calls
+    assert all(parse_json(call.arguments) is NOT_JSON for call in calls if not call.whole), "a client might run it"
+    return [json.loads(call.arguments) for call in calls if call.whole], reason
 
 
 def allows(format_, tool, text):

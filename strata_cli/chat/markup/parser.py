@@ -61,6 +61,7 @@ class ReplyParser(Parser):
         self._blank: str | None = "" if holds else None
         self._events: list[Content] = []
         self._arguments: list[str] = []  # of the call that is being read
+        self._held_brace = ""
         self._has_output = expected.continues_answer  # an answer's text, or a call
         self._was_redirected = False
         self._steps = self._read_all()
@@ -114,9 +115,14 @@ class ReplyParser(Parser):
                 self._has_output, self.call_is_broken = True, False
 
     def _add_arguments(self, text: str) -> None:
-        if text:
-            self._events.append(CallArguments(text))
-            self._arguments.append(text)
+        """A last brace waits until the call is known to be whole: some clients run any call whose arguments parse."""
+        if not text:
+            return
+        self._arguments.append(text)
+        body = text.removesuffix("}")
+        ready, self._held_brace = self._held_brace + body, text[len(body) :]
+        if ready:
+            self._events.append(CallArguments(ready))
 
     def _end_turn(self) -> None:
         self.turn_over = self.turn_over or not self._scanner.has_ended  # or else the reply has a reason already
@@ -305,8 +311,8 @@ class ReplyParser(Parser):
         return not tool.strict or fits_schema(arguments, tool)
 
     def _end_call(self) -> None:
-        self._events.append(CallEnd())
-        self.call_is_broken = False
+        self._events += [CallArguments(self._held_brace), CallEnd()]
+        self._held_brace, self.call_is_broken = "", False
 
     def _sees_before_next_call(self, markup: Sequence[Layout]) -> Step[bool]:
         """Whether `markup` comes before the next call or the turn's end. The text is left unread."""
