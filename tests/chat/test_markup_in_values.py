@@ -153,6 +153,18 @@ def test_a_missing_end_tag_before_an_optional_value_is_ambiguous():
     assert parse(QWEN_XML, written(QWEN_XML, {"body": "a\n<parameter=path>\nb"}), tool) == ([], "broken_call")
 
 
+@pytest.mark.parametrize(("schema", "value"), [({"enum": ["C", "F"]}, "F"), ({"type": "array"}, ["F"])])
+def test_a_steered_call_is_finished_though_an_end_tag_has_no_line_break_before_it(schema, value):
+    tool, arguments = tool_of(strict=True, unit=schema, days={"type": "integer"}), {"unit": value, "days": 2}
+    text = written(QWEN_XML, arguments).replace("\n</parameter>", "</parameter>")
+    parser, events = ReplyParser(Expectation(QWEN_XML, {"f": tool})), []
+    for character in text:
+        parser.note_overruled()
+        events += parser.feed(character)
+    (call,) = CollectedReply().add([*events, *parser.finish()]).calls
+    assert allows(QWEN_XML, tool, text) and call.whole and json.loads(call.arguments) == arguments
+
+
 def test_a_strict_call_that_finishes_too_early_is_made_to_go_on():
     tool, start = replace(WRITE, strict=True), written(QWEN_XML, {"body": "a"}).removesuffix("\n</tool_call>")
     assert not allows(QWEN_XML, tool, start + "\n</tool_call>")

@@ -46,6 +46,12 @@ def _required_keys(tool: Tool) -> set[str]:
     return set.intersection(*({key for key, _, required in members_of(flat) if required} for flat in branches))
 
 
+def _is_ended_by_any_end_tag(raw: str, schema: object, tool: Tool) -> bool:
+    """Whether the schema's grammar takes an end tag after this text for the value's end, with its padding or not."""
+    strings = [choice for kind, choice in typed_choices(schema, tool.parameters) if kind == "string"]
+    return not any(map(is_free_text, strings)) if strings else as_json(raw) is not None
+
+
 class _Value:
     """Passes a raw value on as JSON: a string as it comes, since it can be long, and any other once it is whole."""
 
@@ -103,7 +109,8 @@ class Elements(Arguments):
             seen.add(start.fields["key"])
             value = _Value(call.emit, self._types(start, properties, call.tool))
             is_padded = bool((yield from call.scanner.match(exactly(self.padding))))
-            if not (yield from self._read_plain_value(call, value, is_padded=is_padded)):
+            schema = properties.get(start.fields["key"])
+            if not (yield from self._read_plain_value(call, value, schema, is_padded=is_padded)):
                 return (yield from self._read_doubtful_rest(call, value, keys, properties, is_padded=is_padded))
         call.emit("}" if start else "")
         return start is not None
@@ -121,12 +128,14 @@ class Elements(Arguments):
         says_string = start.fields.get("type") == self.type_words.get("string", "string")
         return {"string"} if says_string and (not types or "string" in types) else types
 
-    def _read_plain_value(self, call: OpenCall, value: _Value, *, is_padded: bool) -> Step[bool]:
-        """Stops at the first markup. Returns whether that was the value's end, just as the format writes it."""
+    def _read_plain_value(self, call: OpenCall, value: _Value, schema: object, *, is_padded: bool) -> Step[bool]:
+        """Stops at the first markup. Returns whether that is plainly the value's end."""
         scanner, ends = call.scanner, self._plain_ends[self.padding if is_padded else ""]
         if not (yield from scanner.match(*self._plain_ends[""])):  # an empty value may have one padding for both sides
             markup = [exactly(self.padding + self.end), exactly(self.end), *self._sequels[:2]]
             yield from scanner.until(markup, value.add)
+            if call.is_enforced and _is_ended_by_any_end_tag(value.text, schema, call.tool):
+                ends = [*self._plain_ends[self.padding], *self._plain_ends[""]]
             if not (yield from scanner.match(*ends)):
                 return False
         value.close()
