@@ -2,11 +2,11 @@
 
 import json
 
-from strata_cli.clients.agents.settings import TIMEOUT_SECONDS, Connection, key_reference, reply_room
+from strata_cli.clients.agents.settings import TIMEOUT_SECONDS, ClientSettings, key_reference, reply_room
 from strata_cli.clients.registry import RunningServer
 
 
-def zed(server: RunningServer) -> Connection:
+def zed(server: RunningServer) -> ClientSettings:
     """Zed reads the key of a provider named Strata from STRATA_API_KEY, and takes none in its settings."""
     capabilities = {
         "tools": True,
@@ -27,10 +27,10 @@ def zed(server: RunningServer) -> Connection:
         "agent": {use: {"provider": "Strata", "model": server.model} for use in uses},
     }
     key = "" if server.api_key else " When Zed asks for a key, type any word."
-    return Connection(f"Add this to Zed's settings.json.{key}", json.dumps(settings, indent=2))
+    return ClientSettings(f"Add this to Zed's settings.json.{key}", json.dumps(settings, indent=2))
 
 
-def continue_(server: RunningServer) -> Connection:
+def continue_(server: RunningServer) -> ClientSettings:
     capabilities = ["tool_use", "image_input"] if server.sees_pictures else ["tool_use"]
     model = {
         "name": f"{server.model} (Strata)",
@@ -45,17 +45,17 @@ def continue_(server: RunningServer) -> Connection:
     }
     fields = "\n    ".join(f"{name}: {json.dumps(value)}" for name, value in model.items())
     secrets = " Continue reads variables from ~/.continue/.env." if server.api_key else ""
-    return Connection(f"Add this to ~/.continue/config.yaml.{secrets}", f"models:\n  - {fields}")
+    return ClientSettings(f"Add this to ~/.continue/config.yaml.{secrets}", f"models:\n  - {fields}")
 
 
-def open_webui(server: RunningServer) -> Connection:
+def open_webui(server: RunningServer) -> ClientSettings:
     variables = {
         "OPENAI_API_BASE_URL": f"{server.url}/v1",
         "OPENAI_API_KEY": key_reference(server, '"$%s"'),
         "AIOHTTP_CLIENT_TIMEOUT": TIMEOUT_SECONDS,
     }
     settings = " ".join(f"{name}={value}" for name, value in variables.items())
-    return Connection(
+    return ClientSettings(
         "Run this. If Open WebUI has run before, add the address in its admin settings, under Connections.",
         f"{settings} open-webui serve --host 127.0.0.1 --port 3000",
     )

@@ -14,7 +14,7 @@ from strata_cli.clients.agents.settings import (
     KEY_VARIABLE,
     NO_PROXY_VARIABLES,
     TIMEOUT_MS,
-    Connection,
+    ClientSettings,
     api_key,
     bypasses_proxy,
     reply_room,
@@ -90,13 +90,13 @@ def _settings(server: RunningServer, given: Json) -> Json:
     return merged(given, ours | {"apiKeyHelper": "", "remoteControlAtStartup": False, "disableRemoteControl": True})
 
 
-def connection(server: RunningServer) -> Connection:
+def connection(server: RunningServer) -> ClientSettings:
     settings = _settings(server, {})
     if server.api_key:
         helper = f"echo %{KEY_VARIABLE}%" if sys.platform == "win32" else f"printenv {KEY_VARIABLE}"
         settings = merged(settings, {"env": {"ANTHROPIC_AUTH_TOKEN": ""}, "apiKeyHelper": helper})
     instruction = "Save this as strata.json, and run `claude --settings strata.json`, with no other --settings:"
-    return Connection(instruction, json.dumps(settings, indent=2))
+    return ClientSettings(instruction, json.dumps(settings, indent=2))
 
 
 def _read_given(value: str) -> Json:

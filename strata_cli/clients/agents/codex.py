@@ -15,7 +15,7 @@ from strata_cli.clients.agents.settings import (
     KEY_VARIABLE,
     LAUNCH_KEY_VARIABLE,
     TIMEOUT_MS,
-    Connection,
+    ClientSettings,
     api_key,
     keep_file,
     modalities,
@@ -106,14 +106,14 @@ def _toml_lines(settings: dict[str, Any]) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
 
 
-def connection(server: RunningServer) -> Connection:
+def connection(server: RunningServer) -> ClientSettings:
     catalogue = keep_file(
         "codex", f"{server.model}.json", _catalogue(server), lambda start: bool(_CATALOGUE_START.match(start))
     )
     settings = _settings(server, catalogue)
     if server.api_key:
         settings["model_providers.strata.env_key"] = KEY_VARIABLE
-    return Connection(
+    return ClientSettings(
         "Put this at the top of ~/.codex/config.toml, in place of any settings of the same names:",
         "\n".join(_toml_lines(settings)),
     )

@@ -3,14 +3,14 @@
 import json
 import shlex
 
-from strata_cli.clients.agents.settings import TIMEOUT_SECONDS, Connection, keep_file
+from strata_cli.clients.agents.settings import TIMEOUT_SECONDS, ClientSettings, keep_file
 from strata_cli.clients.registry import RunningServer
 
 _INSTRUCTION = "Run this, with the names of your tasks at the end:"
 _HEADING = "# Written by `strata connect lm-eval`. It holds the server's key.\n"
 
 
-def connection(server: RunningServer) -> Connection:
+def connection(server: RunningServer) -> ClientSettings:
     arguments = {
         "model": server.model,
         "base_url": f"{server.url}/v1/completions",
@@ -21,9 +21,9 @@ def connection(server: RunningServer) -> Connection:
     }
     if not server.api_key:
         listing = shlex.quote(",".join(f"{name}={value}" for name, value in arguments.items()))
-        return Connection(_INSTRUCTION, f"lm_eval --model local-completions --model_args {listing} --tasks")
+        return ClientSettings(_INSTRUCTION, f"lm_eval --model local-completions --model_args {listing} --tasks")
     # Its tokenizer reads the key from no variable, and every user of the machine can see a command's arguments.
     config = {"model_args": arguments | {"auth_token": server.api_key, "header": server.headers}}
     text = _HEADING + json.dumps(config, indent=2)  # JSON is also YAML
     path = keep_file("lm-eval", f"{server.port}.yaml", text, lambda start: start.startswith(_HEADING.encode()))
-    return Connection(_INSTRUCTION, f"lm_eval --model local-completions --config {shlex.quote(str(path))} --tasks")
+    return ClientSettings(_INSTRUCTION, f"lm_eval --model local-completions --config {shlex.quote(str(path))} --tasks")

@@ -12,7 +12,7 @@ from strata_cli.base.json_values import Json
 from strata_cli.clients.agents.agent import Agent, Invocation, environment_with
 from strata_cli.clients.agents.settings import (
     TIMEOUT_MS,
-    Connection,
+    ClientSettings,
     api_key,
     key_reference,
     modalities,
@@ -58,9 +58,11 @@ def _settings(server: RunningServer, key: str) -> Json:
     }
 
 
-def connection(server: RunningServer) -> Connection:
+def connection(server: RunningServer) -> ClientSettings:
     settings = _settings(server, key_reference(server, "{env:%s}"))
-    return Connection("Add this to opencode.json in your project, or save it as that:", json.dumps(settings, indent=2))
+    return ClientSettings(
+        "Add this to opencode.json in your project, or save it as that:", json.dumps(settings, indent=2)
+    )
 
 
 def _effective_settings(server: RunningServer, settings: Json) -> Json:

@@ -18,7 +18,7 @@ LAUNCH_KEY_VARIABLE = "STRATA_AGENT_KEY"  # `launch` sets it, to a placeholder i
 NO_PROXY_VARIABLES = ("no_proxy", "NO_PROXY")
 
 
-class Connection(NamedTuple):
+class ClientSettings(NamedTuple):
     """What `strata connect` prints."""
 
     instruction: str  # where the settings go
