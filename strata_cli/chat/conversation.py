@@ -68,7 +68,9 @@ class Turn:
     thinking_budget: int | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
+    min_tokens: int = 0
     stops: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
     logprobs: int | None = None
     ignore_eos: bool = False

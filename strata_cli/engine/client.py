@@ -174,7 +174,7 @@ class Engine:
         """Raises what would make the request fail, so that it can be refused before anything is sent."""
         if len(request.prompt) >= self.info.plan.context:
             raise ContextOverflowError(len(request.prompt), self.info.plan.context)
-        self.check_tokens(list(request.sampling.logit_bias))
+        self.check_tokens([*request.sampling.logit_bias, *request.stop_tokens])
         self.check_tokens([token for token in request.prompt if token >= 0] if request.pictures else request.prompt)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> list[int]:

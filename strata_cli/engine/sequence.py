@@ -48,12 +48,10 @@ class Sequence:
             self._cap, self._cap_reason = room, FinishReason.CONTEXT_FULL
         self._reply = OutputProcessor(request.stops, request.parser())
         self._constraint = GrammarConstraint(request, self._reply, model)
-        bias = {
-            **request.sampling.logit_bias,
-            **dict.fromkeys(vocabulary.endings if request.ignore_eos else (), -math.inf),
-        }
-        sampling = with_defaults(request.sampling, model.default_sampling)
-        self._sampler = Sampler(sampling, vocabulary.size, request.prompt, bias, model.kernels)
+        sampling = with_defaults(request.sampling, model.default_sampling).within(model.plan.context)
+        self._sampler = Sampler(sampling, vocabulary.size, request.prompt, model.kernels, model.samplers)
+        self._answer_endings = vocabulary.endings | frozenset(request.stop_tokens)
+        self._bar_endings(is_early=request.min_tokens > 0)
 
         self._thinking = request.thinking or Thinking(None, "", ("",))
         self._wrap_up = vocabulary.encode(self._thinking.wrap_up, continuing=True)
@@ -69,10 +67,18 @@ class Sequence:
     def tokens_left(self) -> int:
         return self._cap - self._output
 
+    def _bar_endings(self, *, is_early: bool) -> None:
+        """Until it has `min_tokens`, neither a token nor a stop string ends the reply."""
+        self._reply.heeds_stops = not is_early
+        if is_early:
+            self._sampler.bar(self._answer_endings)
+        else:
+            self._sampler.bar(self._vocabulary.endings if self.request.ignore_eos else ())
+
     def prepare(self) -> bool:
-        """Starts compiling its grammars, and returns whether they are ready. A refused grammar fails the request."""
+        """True once its grammars and samplers, which are made on other threads, are ready. A bad grammar fails it."""
         try:
-            return not self.finished and self._constraint.prepare()
+            return not self.finished and self._constraint.prepare() and self._sampler.is_ready
         except RequestError as error:
             self.finish(FinishReason.FAILED, str(error), refused=True)
             return False
@@ -107,7 +113,8 @@ class Sequence:
         self._first_token_at = self._first_token_at or self._last_token_at
         if not self.tokens_left:
             return self.finish(self._cap_reason)
-        parser, endings = self._reply.parser, self._vocabulary.endings
+        parser = self._reply.parser
+        endings = self._vocabulary.endings if parser.thinking else self._answer_endings
         token = self._constraint.choose(self._sampler, logits)
         if self.request.thinking and parser.thinking and token in endings and not self._closings:
             return self._close_thinking([])
@@ -155,6 +162,8 @@ class Sequence:
             if was_thinking and self._constraint.holds_whole_reply:  # the grammar never saw text after the tag
                 events = [event for event in events if isinstance(event, Reasoning)]
             self.events += events
+        if self._output == self.request.min_tokens:
+            self._bar_endings(is_early=False)
         if self._reply.is_over or self._constraint.finished:
             self.finish(FinishReason.END_OF_TURN)
         elif self._repeats >= MOST_REPEATS:

@@ -19,6 +19,7 @@ from strata_cli.llama.measure.buffers import Measurer
 from strata_cli.llama.measure.head_check import with_usable_head
 from strata_cli.llama.paging.expert_tiers import ExpertTiers
 from strata_cli.llama.paging.mapping import reading_weights
+from strata_cli.llama.sampler_chain import VocabularySamplers
 from strata_cli.llama.threads import ThreadPool
 from strata_cli.llama.vision import Projector
 from strata_cli.llama.vocabulary import Vocabulary
@@ -64,6 +65,7 @@ class Model:
         if self.kernels:
             self.kernels.take_attention()
         self.grammars = Grammars(self.vocabulary)
+        self.samplers = VocabularySamplers(self.vocabulary)
         self.default_sampling = spec.sampling
         self.recurrent = llama.llama_model_is_recurrent(self._handle) or llama.llama_model_is_hybrid(self._handle)
         self.rewinds = not self.recurrent and not llama.llama_model_n_swa(self._handle)

@@ -23,7 +23,8 @@ from strata_cli.engine.types.request import Request as EngineRequest
 from strata_cli.server.about import About
 from strata_cli.server.accounts import OWNER, Peer, account_of
 from strata_cli.server.apis import chat_completions, completions, messages, own_turns, responses
-from strata_cli.server.apis.fields import Generation, Lenient
+from strata_cli.server.apis.field_types import Lenient
+from strata_cli.server.apis.fields import Generation
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import STREAM_HEADERS, Exchange, Writer
 from strata_cli.server.guards import access_middleware

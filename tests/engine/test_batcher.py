@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from strata_cli.base.sampling import Sampling
+from strata_cli.base.sampling import Sampling, Stage
 from strata_cli.chat.conversation import Tool
 from strata_cli.chat.prompt.prompter import WRAP_UP
 from strata_cli.engine.speculative import drafter
@@ -118,9 +118,22 @@ def test_stops_and_caps_act_on_the_exact_token_inside_an_accepted_run(tiny, fore
     assert (capped.text, capped.finish.reason) == (CHAIN[3 : 3 + length], FinishReason.MAX_TOKENS)
 
 
-def test_drafts_change_nothing_when_sampling_with_penalties_or_under_a_grammar(tiny, foresight):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_penalty_last_n": -1, "repeat_last_n": -1},
+        {"xtc_probability": 0.5, "xtc_threshold": 0.05, "typical_p": 0.9, "top_n_sigma": 3},
+        {"dynatemp_range": 0.5, "adaptive_target": 0.2},
+        {"mirostat": 1},
+        {"mirostat": 2},
+        {"samplers": (Stage.TEMPERATURE, Stage.TOP_K, Stage.PENALTIES)},
+    ],
+    ids=str,
+)
+def test_drafts_change_nothing_under_any_sampler_or_grammar(tiny, foresight, more):
     bias = dict.fromkeys(b"!#%&*+,-", 60)  # this model gives them logits of exactly 0, whatever the batch
-    sampling = Sampling(temperature=0.9, seed=5, repeat_penalty=1.02, frequency_penalty=0.5, logit_bias=bias)
+    sampling = Sampling(temperature=0.9, seed=5, repeat_penalty=1.02, frequency_penalty=0.5, logit_bias=bias, **more)
     with Rig(tiny, spec=DRAFT) as rig:
         for grammar in (None, "start: /([!#%][&*+]){100}/"):
             replies = []

@@ -30,6 +30,7 @@ def generate(pieces, stops, cap, context=10_000, tokens=None):
         plan=SimpleNamespace(context=context),
         default_sampling=default_sampling(EngineOptions(), {}, {}),
         kernels=None,
+        samplers=None,
     )
     sequence = Sequence(0, Request(prompt=[END], stops=stops, max_tokens=cap, sampling=GREEDY, logprobs=0), model)
     for token in tokens or [*range(1, len(table)), END]:

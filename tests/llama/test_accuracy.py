@@ -1,5 +1,6 @@
 import textwrap
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_sampling_follows_its_options(with_kernels):
         sampling = Sampling(
             **{"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0, "repeat_penalty": 1, "seed": 3, **options}
         )
-        sampler, tokens = Sampler(sampling, logits.size, prompt, bias or {}, kernels), []
+        sampler, tokens = Sampler(replace(sampling, logit_bias=bias or {}), logits.size, prompt, kernels), []
         for _ in range(count):
             tokens.append(sampler.sample(logits, allowed))
             sampler.accept(tokens[-1])

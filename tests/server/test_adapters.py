@@ -210,7 +210,7 @@ def test_a_full_queue_is_429_with_retry_after(model, http):
             {"input": [{"content": [{"type": "input_image", "image_url": "http://127.0.0.1:1/a.png"}]}], "tools": []},
             "fetches no URLs",
         ),
-        ("/v1/messages", {"max_tokens": -1}, "max_tokens"),
+        ("/v1/messages", {"max_tokens": -2}, "max_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

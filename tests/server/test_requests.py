@@ -15,6 +15,7 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
 from strata_cli.base.errors import RequestError
+from strata_cli.base.sampling import DEFAULT_ORDER, Sampling, Stage
 from strata_cli.server.apis.shapes import SHAPE_FIELDS
 from strata_cli.server.apis.unsupported import UNSUPPORTED
 from strata_cli.server.errors import ApiError
@@ -91,6 +92,28 @@ def test_every_spelling_of_a_shape_reaches_the_grammar(api):
 
 
 @pytest.mark.parametrize("api", APIS)
+def test_llama_servers_samplers_and_ends_reach_the_engine(api):
+    asked = {"mirostat": 2, "typical_p": 0.5, "dry_multiplier": 0.8, "xtc_probability": 0.5, "repeat_last_n": -1}
+    request = ask(api, min_tokens=3, stop_token_ids=[7], dry_sequence_breakers='["\\n"]', **asked).request
+    assert request.sampling == Sampling(dry_sequence_breakers=("\n",), **asked)
+    assert (request.min_tokens, request.stop_tokens) == (3, [7])
+    for order in ("tk", "temp;top-k", ["Temperature", "tfs_z", "top_k", "top_k"]):
+        assert ask(api, samplers=order).request.sampling.samplers == (Stage.TEMPERATURE, Stage.TOP_K)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_every_value_that_means_off_is_taken(api):
+    off = {"top_n_sigma": -1, "adaptive_target": -0.01, "typical_p": 1, "mirostat": 0, "seed": -1, "min_keep": 0}
+    request = ask(api, max_tokens=-1, n_probs=0, top_a=0, tfs_z=1, samplers=list(DEFAULT_ORDER), **off).request
+    assert (request.sampling, request.max_tokens, request.logprobs) == (Sampling(), None, None)
+
+
+@pytest.mark.parametrize("api", [CHAT, COMPLETIONS])
+def test_n_probs_asks_for_log_probabilities(api):
+    assert ask(api, n_probs=10).request.logprobs == 10
+
+
+@pytest.mark.parametrize("api", APIS)
 def test_what_is_not_honoured_is_refused_by_name_unless_it_asks_for_nothing(api):
     names = UNSUPPORTED.keys() - APIS[api].Body.model_fields.keys()
     for name in names:
@@ -113,7 +136,9 @@ def test_what_is_not_honoured_is_refused_by_name_unless_it_asks_for_nothing(api)
         (CHAT, {"tools": [tool(CHAT, "f"), tool(CHAT, "f", description="Other")]}, "Two different tools"),
         (RESPONSES, {"input": [*HELLO, {"type": "hologram"}]}, "'hologram'"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
-        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 256}, "repeat_last_n"),
+        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": -2}, "repeat_last_n"),
+        (CHAT, {"mirostat": 3}, "mirostat"),
+        (CHAT, {"dry_multiplier": 1, "dry_sequence_breakers": ["x" * 41]}, "dry_sequence_breakers"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "web_search is a hosted"),
         (CHAT, {"tools": [{"type": "function", "name": "f"}]}, 'inside a "function"'),
         (RESPONSES, {"tools": [tool(CHAT, "f")]}, "has no name"),

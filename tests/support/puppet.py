@@ -53,6 +53,7 @@ class Puppet:
             grammars=Grammars(vocabulary),
             plan=SimpleNamespace(context=4096),
             default_sampling=Sampling(temperature=0, top_k=1, top_p=1, min_p=0, repeat_penalty=1),
+            samplers=None,
             kernels=None,
         )
         self._closers = [token for piece, token in self._pieces.items() if re.search(rb'["<>\]})]', piece)]

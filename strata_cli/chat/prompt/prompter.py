@@ -138,7 +138,9 @@ class Prompter:
         return Request(
             prompt=tokens,
             max_tokens=turn.max_tokens,
+            min_tokens=turn.min_tokens,
             stops=turn.stops,
+            stop_tokens=turn.stop_tokens,
             sampling=turn.sampling,
             ignore_eos=turn.ignore_eos and not constrained,
             logprobs=turn.logprobs,

@@ -14,6 +14,7 @@ class OutputProcessor:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopMatcher(stops)
         self._has_whole_call = False
+        self.heeds_stops = True
 
     @property
     def is_over(self) -> bool:
@@ -35,7 +36,7 @@ class OutputProcessor:
         for event in parsed:
             if self._stops.matched is not None:
                 break
-            text = self._stops.feed(event.text) if isinstance(event, Text) else self._stops.flush()
+            text = self._stops.feed(event.text, self.heeds_stops) if isinstance(event, Text) else self._stops.flush()
             if text:
                 events.append(Text(text))
             if not isinstance(event, Text):

@@ -45,7 +45,9 @@ class CacheScope:
 class Request:
     prompt: Sequence[int]
     max_tokens: int | None = None
+    min_tokens: int = 0
     stops: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()  # outside the thinking, they end the reply as the model's own end tokens do
     sampling: Sampling = field(default_factory=Sampling)
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to give with each token's score
@@ -66,5 +68,7 @@ class Request:
             raise RequestError(f"max_tokens must be 0 or more, not {self.max_tokens}.")
         if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
             raise RequestError(f"A request can have {MAX_STOPS} stop strings, of up to {MAX_STOP_LENGTH:,} characters.")
+        if len(self.stop_tokens) > MAX_STOPS:
+            raise RequestError(f"A request can have {MAX_STOPS} stop_token_ids.")
         if not 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS:
             raise RequestError(f"The number of top log-probabilities must be from 0 to {MAX_TOP_LOGPROBS}.")

@@ -1,6 +1,6 @@
 """The body of POST /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,7 +9,8 @@ from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import Message, Role, Tool, ToolCall, Turn
 from strata_cli.server.apis.choices import ChoiceFields
 from strata_cli.server.apis.content import Part, as_text, file_parts, opaque_unless, picture_part, unknown_part
-from strata_cli.server.apis.fields import Conversing, Count, Items, Lenient
+from strata_cli.server.apis.field_types import Count, Items, Lenient
+from strata_cli.server.apis.fields import Conversing
 from strata_cli.server.apis.tools import Choice, Mode, Toolbox, ToolName, custom_arguments, custom_tool, function_tool
 
 _ROLES: dict[str, Role] = {
@@ -164,6 +165,7 @@ class Body(Conversing, ChoiceFields):
     messages: Annotated[Items[_Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Count = 0
+    n_probs: Count = 0
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: Mode | _ToolChoice = "auto"
     functions: Items[_Function] = Field(default_factory=list)  # the older form of tools, with one call to a turn
@@ -172,6 +174,13 @@ class Body(Conversing, ChoiceFields):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     return_progress: bool = False
+
+    @model_validator(mode="after")
+    def _take_n_probs(self) -> Self:
+        """It is llama-server's way to ask for `logprobs` and `top_logprobs` at once."""
+        if self.n_probs and not self.logprobs:
+            self.logprobs, self.top_logprobs = True, self.n_probs
+        return self
 
     def _choice(self) -> Choice:
         if self.functions and self.tools:

@@ -10,7 +10,8 @@ from pydantic import AliasChoices, Field
 from strata_cli.base.json_values import Json
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import FinishReason
-from strata_cli.server.apis.fields import MAX_CHOICES, Lenient
+from strata_cli.server.apis.field_types import Lenient
+from strata_cli.server.apis.fields import MAX_CHOICES
 from strata_cli.server.apis.replies import new_id, timings
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import Writer, frame

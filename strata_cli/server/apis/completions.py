@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
-from pydantic import StrictInt
+from pydantic import StrictInt, model_validator
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
@@ -14,7 +14,8 @@ from strata_cli.engine.types.events import Event, Score
 from strata_cli.engine.types.request import Request
 from strata_cli.grammar.schema_rules import json_rule
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
-from strata_cli.server.apis.fields import Count, Generation, Items, copies
+from strata_cli.server.apis.field_types import Count, Items
+from strata_cli.server.apis.fields import Generation, copies
 from strata_cli.server.apis.replies import timings
 from strata_cli.server.exchange import Writer
 
@@ -25,7 +26,15 @@ class Body(Generation, ChoiceFields):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     echo: bool = False
     logprobs: Count | None = None
+    n_probs: Count = 0
     add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _take_n_probs(self) -> Self:
+        """It is llama-server's name for `logprobs`."""
+        if self.logprobs is None and self.n_probs:
+            self.logprobs = self.n_probs
+        return self
 
     def grammar(self) -> str | None:
         shape = self.shape()
@@ -93,7 +102,9 @@ def prepare(model: ChatModel, body: Body) -> tuple[list[Request], Writer]:
         request = Request(
             prompt=engine.tokenize([prompt], add_bos=body.add_special_tokens) if isinstance(prompt, str) else prompt,
             max_tokens=body.cap,
+            min_tokens=body.min_tokens,
             stops=body.stops,
+            stop_tokens=body.stop_token_ids,
             sampling=body.sampling(),
             ignore_eos=body.ignore_eos and not grammar,
             grammar=grammar,

@@ -1,72 +1,38 @@
 """Request fields that the APIs share. Other servers' names for them are taken on every API."""
 
-import math
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    ModelWrapValidatorHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
-from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
-from strata_cli.base.sampling import Sampling
 from strata_cli.engine.types.request import CacheScope, Request
+from strata_cli.server.apis.field_types import Count, Item, Items, Lenient, spelled
+from strata_cli.server.apis.sampling_fields import SamplingFields
 from strata_cli.server.apis.shapes import Shape, shape_of
 from strata_cli.server.apis.unsupported import refuse_unsupported
 
 MAX_CHOICES = 16
 MAX_SALT_LENGTH = 1024
-_REPEAT_WINDOW = 64
 
-Item = TypeVar("Item")
-Items = Annotated[list[Item], Field(fail_fast=True)]  # or every wrong item would be described, at a kilobyte each
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-_Bias = Annotated[float, Field(ge=-100, le=100), BeforeValidator(lambda bias: -100 if bias is False else bias)]
-
-
-def _spelled(*names: str, default: Any = None) -> Any:
-    return Field(default, validation_alias=AliasChoices(*names))
+_Cap = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 is none
 
 
 def _first(*values: Item | None) -> Item | None:
     return next((value for value in values if value is not None), None)
 
 
-class Lenient(BaseModel):
-    """Ignores unknown fields, and takes null as a field left out."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class Generation(Lenient):
+class Generation(SamplingFields):
     model: str = ""
     stream: bool = False
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    max_output_tokens: Count | None = None
+    max_tokens: _Cap = -1
+    max_completion_tokens: _Cap = -1
+    max_output_tokens: _Cap = -1
     n_predict: int = -1
+    min_tokens: Count = 0
     stop: str | Items[str] = Field(default_factory=list)
     stop_sequences: Items[str] = Field(default_factory=list)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = _spelled("repeat_penalty", "repetition_penalty")
-    repeat_last_n: int = _REPEAT_WINDOW
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    seed: int | None = None
-    logit_bias: Items[tuple[int, _Bias]] = Field(default_factory=list)
+    stop_token_ids: Items[int] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
     _given: Json
@@ -79,16 +45,10 @@ class Generation(Lenient):
         body._given = data
         return body
 
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _as_pairs(cls, biases: Any) -> Any:
-        """Which is how llama-server takes them too."""
-        return list(biases.items()) if isinstance(biases, dict) else biases
-
     @property
     def cap(self) -> int | None:
-        llama_servers = self.n_predict if self.n_predict >= 0 else None
-        return _first(self.max_completion_tokens, self.max_tokens, self.max_output_tokens, llama_servers)
+        caps = (self.max_completion_tokens, self.max_tokens, self.max_output_tokens, self.n_predict)
+        return next((cap for cap in caps if cap >= 0), None)
 
     @property
     def stops(self) -> list[str]:
@@ -100,21 +60,6 @@ class Generation(Lenient):
 
     def shape(self) -> Shape:
         return shape_of(self._given)
-
-    def sampling(self) -> Sampling:
-        if self.repeat_last_n not in (0, _REPEAT_WINDOW) and self.repeat_penalty not in (None, 1):
-            raise RequestError(f"repeat_last_n can only be {_REPEAT_WINDOW}, or 0 for no repeat penalty.")
-        return Sampling(
-            temperature=self.temperature,
-            top_k=None if self.top_k is None else max(self.top_k, 0),  # -1 is a common way to turn it off
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repeat_penalty=self.repeat_penalty if self.repeat_last_n else 1,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            seed=None if self.seed == -1 else self.seed,
-            logit_bias={token: -math.inf if bias == -100 else bias for token, bias in self.logit_bias},
-        )
 
 
 class Effort(Lenient):
@@ -137,7 +82,7 @@ class Conversing(Generation):
     output_config: Effort = Effort()
     thinking: _Thinking = _Thinking()
     enable_thinking: bool | None = None
-    reasoning_budget_tokens: int = _spelled(
+    reasoning_budget_tokens: int = spelled(
         "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget", default=0
     )
     chat_template_kwargs: Json = Field(default_factory=dict)
@@ -158,7 +103,9 @@ class Conversing(Generation):
             "schema": shape.schema,
             "grammar": shape.grammar,
             "max_tokens": self.cap,
+            "min_tokens": self.min_tokens,
             "stops": self.stops,
+            "stop_tokens": self.stop_token_ids,
             "sampling": self.sampling(),
             "ignore_eos": self.ignore_eos,
             "streamed": self.stream,

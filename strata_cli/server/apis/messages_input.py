@@ -10,7 +10,8 @@ from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import Message, Role, Tool, ToolCall, Turn
 from strata_cli.server.apis.content import Part, as_text, file_parts, labels, opaque_unless, picture_part, unknown_part
-from strata_cli.server.apis.fields import Conversing, Effort, Items, Lenient
+from strata_cli.server.apis.field_types import Items, Lenient
+from strata_cli.server.apis.fields import Conversing, Effort
 from strata_cli.server.apis.tools import Choice, Toolbox, ToolName, function_tool
 
 _NOT_CONTENT = ("thinking", "redacted_thinking", "tool_use", "tool_result", "fallback")

@@ -10,7 +10,8 @@ from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json
 from strata_cli.chat.conversation import Message, Role, Tool, ToolCall, Turn
 from strata_cli.server.apis.content import Part, as_text, file_parts, opaque_unless, picture_part, unknown_part
-from strata_cli.server.apis.fields import Conversing, Count, Effort, Items, Lenient
+from strata_cli.server.apis.field_types import Count, Items, Lenient
+from strata_cli.server.apis.fields import Conversing, Effort
 from strata_cli.server.apis.tools import Choice, Mode, Toolbox, ToolName, custom_arguments, custom_tool, function_tool
 
 _SEARCH = "tool_search"  # the type of the tool that finds deferred ones, and its name to the model
@@ -200,7 +201,7 @@ class Body(Conversing):
     def cap(self) -> int | None:
         if self.prompt_cache_options.prewarm:
             return 0
-        return super().cap if self.max_output_tokens is None else self.max_output_tokens
+        return self.max_output_tokens if self.max_output_tokens >= 0 else super().cap
 
     @property
     def _items(self) -> list[_Item]:

@@ -10,16 +10,13 @@ _OFF: tuple[Any, ...] = (0, "", [], {})  # 0 equals false too
 
 # For each piece of advice: the fields, and their values that ask for nothing.
 _GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Sample with temperature, top_k, top_p, min_p, logit_bias and the penalties.": {
-        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), _OFF),
-        **dict.fromkeys(("samplers", "use_beam_search", "bad_words", "allowed_token_ids", "logits_processors"), _OFF),
-        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of"), (1,)),
-        **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1, 0)),
-        "min_keep": (0, 1),
+    "Use llama.cpp's samplers, such as temperature, top_k, top_p, min_p and the penalties, or logit_bias.": {
+        **dict.fromkeys(("top_a", "use_beam_search", "bad_words", "allowed_token_ids", "logits_processors"), _OFF),
+        **dict.fromkeys(("tfs_z", "length_penalty", "best_of"), (0, 1)),
         "watermarking": _OFF,
     },
-    "End a reply with stop strings, max_tokens or ignore_eos.": {
-        **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output", "min_tokens", "n_indent"), _OFF),
+    "End a reply with stop strings, stop_token_ids, max_tokens or ignore_eos.": {
+        **dict.fromkeys(("include_stop_str_in_output", "n_indent"), _OFF),
         **dict.fromkeys(("t_max_predict_ms", "t_max_prompt_ms"), (-1, 0)),
         "repetition_detection": _OFF,
     },
