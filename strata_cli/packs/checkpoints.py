@@ -67,7 +67,9 @@ class _Convertible(Source):
 class LocalSafetensors(_Convertible):
     def __init__(self, folder: Path, quant: str | None) -> None:
         checkpoint = Checkpoint(folder)
-        weight_bytes = sum(path.stat().st_size for path in folder.glob("model*.safetensors") if path.exists())
+        # An index can give its shards any names.
+        weights = list(folder.glob("model*.safetensors")) or list(folder.glob("*.safetensors"))
+        weight_bytes = sum(path.stat().st_size for path in weights if path.exists())
         in_hub_cache = folder.parent.name == "snapshots"  # models--org--repo/snapshots/COMMIT
         name = folder.parent.parent.name.split("--")[-1] if in_hub_cache else folder.name
         super().__init__(str(folder), name, quant, weight_bytes, checkpoint.config)

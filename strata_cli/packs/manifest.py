@@ -29,6 +29,10 @@ _MANIFEST_START = b'{\n  "format": 1,\n  "source":'
 _ROLE_WORDS = {"chat": "a chat model", "embedding": "an embedding model", "reranking": "a reranking model"}
 
 
+class NewerPackError(StrataError):
+    """A manifest in a format that this version can't read."""
+
+
 class PackFile(BaseModel, frozen=True):
     role: Role
     path: str  # inside the pack if relative. An absolute path is someone else's file, which Strata only reads.
@@ -137,9 +141,13 @@ class Pack:
         if not (folder and self.manifest.quant and self.manifest.stamps) or self.manifest.replaced:
             return False
         try:
-            return stamps_of(checkpoint_files(folder)) != self.manifest.stamps
-        except OSError:  # a pack outlives its checkpoint
+            now, then = stamps_of(checkpoint_files(folder)), self.manifest.stamps
+        except OSError:  # the folder may have been deleted, and the pack still works
             return False
+        if any(path.endswith(".safetensors") for path in now):
+            return now != then
+        # Deleting the weights to save space is no change: only the files that are left count.
+        return any(then.get(path) != stamp for path, stamp in now.items())
 
     def is_untouched(self, file: PackFile) -> bool:
         """Whether a file has the size on record, and has not been written since the manifest was."""
@@ -181,7 +189,7 @@ def read_pack(folder: Path) -> Pack:
     try:
         stored = json.loads(read_text(path, 2**20))
         if stored["format"] > FORMAT:
-            raise StrataError(f"{path} has format {stored['format']}, from a newer Strata. Update Strata to use it.")
+            raise NewerPackError(f"{path} has format {stored['format']}, from a newer Strata. Update Strata to use it.")
         manifest = Manifest.model_validate(stored)
         check_sampling(manifest.sampling)
     except (ValueError, KeyError, TypeError, RecursionError, ValidationError, RequestError):

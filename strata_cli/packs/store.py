@@ -17,7 +17,16 @@ from strata_cli.base.text import format_size
 from strata_cli.packs.digests import file_sha256
 from strata_cli.packs.history import changing_history, read_history
 from strata_cli.packs.leftovers import leftover_conversion
-from strata_cli.packs.manifest import MANIFEST_NAME, PROFILE_NAME, Manifest, Pack, holds_pack, is_profile, read_pack
+from strata_cli.packs.manifest import (
+    MANIFEST_NAME,
+    PROFILE_NAME,
+    Manifest,
+    NewerPackError,
+    Pack,
+    holds_pack,
+    is_profile,
+    read_pack,
+)
 from strata_cli.packs.work_folder import INVENTORY_NAME, WorkFolder, is_inventory, work_folders
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,94}[a-z0-9])?")
@@ -32,6 +41,11 @@ def check_name(name: str) -> str:
     return name.lower()
 
 
+def _is_in_place_since_packing(pack: Pack, path: Path) -> bool:
+    """`mv` and `cp -p` give a file an old modification time, but they can't keep its status change time old."""
+    return path.stat().st_ctime_ns <= (pack.folder / MANIFEST_NAME).stat().st_mtime_ns
+
+
 def _files_made_for(pack: Pack, reporter: Reporter) -> list[Path]:
     """The files in its folder that still hold what Strata wrote. The user may have put their own in one's place."""
     made = []
@@ -39,7 +53,8 @@ def _files_made_for(pack: Pack, reporter: Reporter) -> list[Path]:
         path = pack.folder / file.path
         if path.name != file.path or not is_plain_file(path) or path.stat().st_size != file.size:
             continue
-        if pack.is_untouched(file) or file_sha256(path, reporter) == file.sha256:
+        is_surely_own = pack.is_untouched(file) and _is_in_place_since_packing(pack, path)
+        if is_surely_own or file_sha256(path, reporter) == file.sha256:
             made.append(path)
     return made
 
@@ -200,6 +215,8 @@ class Store:
             try:
                 pack = read_pack(folder)
                 made, sources = _files_made_for(pack, reporter), [pack.manifest.source]
+            except NewerPackError:  # deleting its manifest would leave weights that no Strata could remove
+                raise
             except StrataError:
                 made, sources = [], []
             with suppress(OSError), changing_history(self._root) as history:  # a full disk must not stop this

@@ -172,3 +172,9 @@ def test_a_checkpoint_on_the_hub_is_converted_again_only_if_its_files_changed(sh
     assert weights(shelf.run(empty_hub.repository)) == first and shelf.conversions == 1
     empty_hub.push(checkpoint_bytes(seed=1))
     assert weights(shelf.run(empty_hub.repository)) != first and not list((home / "downloads").iterdir())
+
+
+def test_a_checkpoint_whose_weights_were_deleted_is_not_said_to_have_changed(shelf, tmp_path):
+    name = shelf.pack(folder := write_checkpoint(tmp_path / "tuned")).name
+    (folder / "model.safetensors").unlink()
+    assert shelf.run(name).name == resolve_name(str(folder), shelf.store) == name and not shelf.notices

@@ -89,3 +89,11 @@ def test_tokens_and_templates_come_from_every_file_that_has_them(shelf, tmp_path
     assert fields["tokenizer.ggml.unknown_token_id"] == 0
     assert (fields["tokenizer.chat_template"], fields["tokenizer.chat_template.tool_use"]) == ("plain", "tools")
     assert pack.manifest.end_tokens == (2, 0, 1, len(WORDS))
+
+
+def test_shards_count_towards_the_size_whatever_the_index_calls_them(shelf, tmp_path):
+    folder = write_checkpoint(tmp_path / "tuned")
+    size = shelf.packer.find(str(folder)).size
+    (folder / "model.safetensors").rename(folder / "part-1.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "part-1.safetensors"}}))
+    assert shelf.packer.find(str(folder)).size == size > 0

@@ -5,6 +5,7 @@ import random
 import re
 import sqlite3
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -169,3 +170,21 @@ def test_what_a_killed_process_left_is_cleaned_around_the_users_file(shelf, home
     (staging.path / "notes.txt").write_text("mine")
     assert shelf.store.delete_unfinished(shelf)["staging"] >= 10**5
     assert os.listdir(home / "staging") == ["notes.txt"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a file has no status change time")
+def test_older_weights_moved_over_a_packs_own_are_left(shelf, tmp_path):
+    model = shelf.pack(write_checkpoint(tmp_path / "tuned")).folder / "model.gguf"
+    (mine := tmp_path / "mine.gguf").write_bytes(bytes(model.stat().st_size))  # a fine-tune has its base's size
+    os.utime(mine, (1e9, 1e9))
+    time.sleep(0.05)  # file times advance in ticks
+    mine.replace(model)
+    assert shelf.store.remove("tuned-q8_0", shelf) == [model]
+
+
+def test_a_newer_stratas_pack_is_not_removed_in_part(shelf, tmp_path):
+    pack = shelf.pack(write_checkpoint(tmp_path / "tuned"))
+    pack.manifest.model_copy(update={"format": 2}).save(pack.folder)
+    with pytest.raises(StrataError, match="newer Strata"):
+        shelf.store.remove(pack.name, shelf)
+    assert sorted(os.listdir(pack.folder)) == ["model.gguf", "pack.json"]
