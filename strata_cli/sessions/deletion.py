@@ -22,13 +22,23 @@ def delete_chat(store: ChatStore, identity: str) -> None:
         store.delete(identity)
 
 
+def _drop_and_save(store: ChatStore, chat: Chat, last: Entry) -> None:
+    """If saving fails, the version stays. Otherwise new messages would take numbers that the file still uses."""
+    tree = dict(chat.tree)
+    chat.drop_version(last)
+    try:
+        store.save(chat, rewrite=True)
+    except StrataError:
+        chat.tree = tree
+        raise
+
+
 def delete_version(store: ChatStore, chat: Chat, last: Entry) -> None:
     """The cache can't tell one version from another, so the next message reads the whole chat again."""
     identity = chat.id
-    chat.drop_version(last)
     try:
         forget_cached(chat.cache_ids)
     finally:
-        store.save(chat, rewrite=True)
+        _drop_and_save(store, chat, last)
     if chat.id != identity:
         raise StrataError("This chat was also continued elsewhere, and that copy still has the version. See /chats.")

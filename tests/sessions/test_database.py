@@ -2,6 +2,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from strata_cli.base.pictures import Picture
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.sessions.attachments import Attachment
 from strata_cli.sessions.database import ChatDeletedError, ChatStore
+from strata_cli.sessions.deletion import delete_version
 from strata_cli.sessions.preferences import Preferences
 from strata_cli.sessions.saved_chat import Chat, Entry
 
@@ -101,3 +103,18 @@ def test_a_chat_with_a_kind_of_part_that_is_not_known_is_refused(store, home):
         )
     with pytest.raises(StrataError, match="newer Strata"):
         store.latest()
+
+
+def test_a_version_that_could_not_be_deleted_stays_and_later_messages_are_saved_whole(store, monkeypatch):
+    chat = Chat("m", entries=[Entry("user", "Q"), Entry("assistant", "Kept")])
+    kept, doomed = chat.entries, Entry("assistant", "Doomed")
+    chat.adopt([kept[0], doomed])
+    store.save(chat)
+    chat.adopt(kept)
+    with monkeypatch.context() as patch, pytest.raises(StrataError, match="full"):
+        patch.setattr(store, "save", Mock(side_effect=StrataError("The disk is full.")))
+        delete_version(store, chat, doomed)
+    chat.adopt([*kept, Entry("user", "More"), Entry("assistant", "Yes")])
+    store.save(chat)
+    assert [entry.text for entry in store.latest().entries] == ["Q", "Kept", "More", "Yes"]
+    assert doomed in chat.versions()
