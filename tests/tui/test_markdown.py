@@ -113,3 +113,7 @@ def test_a_frame_of_a_long_table_renders_only_its_last_rows(monkeypatch):
         streamed.lines(text[:end], look(40))
     assert streamed.lines(text, look(40)) == whole and max(parsed) < 60
     assert re.findall(r"\d+", "\n".join(shown(text))) == [str(number) for number in range(300)]
+
+
+def test_a_plus_is_not_drawn_as_the_same_bullet_as_a_minus():
+    assert shown("+ fast\n- costly") == [" + fast", " • costly"]

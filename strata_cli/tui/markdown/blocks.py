@@ -42,7 +42,8 @@ def _indented(tokens: list[Token], look: Look, first: Segment, later: Segment) -
 
 def _item_lines(tokens: list[Token], look: Look) -> list[Line]:
     item = tokens[0]
-    marker = f"{item.info:>2}{item.markup} " if item.info else " • "
+    bullet = " + " if item.markup == "+" else " • "  # beside a minus, a plus means something: pros, or added lines
+    marker = f"{item.info:>2}{item.markup} " if item.info else bullet
     return _indented(tokens, look, Segment(marker, look.accent), Segment(" " * len(marker)))
 
 
