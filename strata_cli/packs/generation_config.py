@@ -54,7 +54,7 @@ def token_ids(value: object) -> tuple[int, ...]:
 
 
 def parse_generation_config(data: bytes, reporter: Reporter) -> GenerationConfig:
-    """The model runs without it, so a bad file is just reported. Bad sampling doesn't cost it its end tokens."""
+    """A bad file is only reported, since the model runs without it. If just its sampling is bad, end tokens stay."""
     end_tokens: tuple[int, ...] = ()
     try:
         config = json.loads(decode_text(data, "It"))

@@ -22,7 +22,8 @@ def _digest(name: str) -> str:
 class History(BaseModel):
     format: int = FORMAT
     last_used_pack: str | None = None
-    # Of names and sources. A removed pack's can be recognised, so that no other model answers to them, but not read.
+    # Hashes of every pack's name and source. They let a request for a removed pack be refused, without keeping
+    # that pack's name or path in readable form.
     digests: set[str] = set()
 
     def knows(self, name: str) -> bool:

@@ -51,7 +51,7 @@ class RemoteFile:
 
 @dataclass(frozen=True)
 class Offline:
-    """Stands for a listing that is of the Hub's local cache, which may hold any part of a repository."""
+    """Says that the files were listed from the Hub's local cache, which may hold only part of the repository."""
 
     reason: str
     absent: tuple[str, ...] | None  # files that the cache lacks, if it has kept the whole listing
@@ -75,7 +75,7 @@ class Repository:
         return manifest.revision == self.revision or (manifest.branch == self.branch and not manifest.replaced)
 
     def is_no_newer_than(self, manifest: Manifest) -> bool:
-        """The commit in the Hub's cache may be older than the pack's, and so is never taken for an update."""
+        """True for the pack's own commit, and always when offline: the cache's commit may be older than the pack's."""
         return manifest.revision == self.revision or self.offline is not None
 
     def cached(self, file: RemoteFile) -> Path | None:
@@ -168,7 +168,7 @@ def _is_safe(path: str) -> bool:
 @contextmanager
 def _api(name: str) -> Iterator[huggingface_hub.HfApi]:
     """The Hub's client, with its errors turned into ours."""
-    session()  # the client would make it, and let its errors through
+    session()  # made here first, so that a bad proxy or certificate setting gets our message
     try:
         yield huggingface_hub.HfApi(endpoint=endpoint())
     except hub_errors.HfHubHTTPError as error:

@@ -37,7 +37,7 @@ class HubGguf(Source):
         return self._repository.is_origin_of(pack.manifest) and pack.manifest.quant == self.quant
 
     def is_unchanged_since(self, pack: Pack) -> bool:
-        """Most commits change only the model card, or other quantizations."""
+        """Compares the files' hashes, since most commits change only the model card or other quantizations."""
         manifest, files = pack.manifest, self._variant.files
         if self._repository.is_no_newer_than(manifest):
             return Path(manifest.files[0].path).name == files[0].name
@@ -67,7 +67,10 @@ class HubGguf(Source):
         return self._headers
 
     def _place(self, role: Role, file: RemoteFile, reporter: Reporter) -> PackFile:
-        """Shards must share a folder, so a set that is partly cached is linked in."""
+        """Refers to a file where it lies in the Hub's cache, or else makes sure that it is in the pack's folder.
+
+        Shards must share a folder, so if only some of them are cached, those are linked or copied in.
+        """
         if file in self._cached and (role != "model" or self._cached.keys() >= set(self._variant.shards)):
             return file_elsewhere(role, self._cached[file], file.sha256)
         own = self._folder.path / file.name

@@ -26,7 +26,7 @@ def endpoint() -> str:
 
 
 def session() -> httpx2.Client:
-    """It is made on first use, from the environment's proxies and certificates."""
+    """The shared HTTP client. It is made on first use, from the environment's proxies and certificates."""
     try:
         return huggingface_hub.get_session()
     except (ValueError, httpx2.InvalidURL):  # not quoted, since the address may hold a password

@@ -1,4 +1,4 @@
-"""Recognises unfinished work that has no inventory, as releases before the inventory left it."""
+"""Recognises, by their content, the unfinished downloads and conversions of releases that wrote no inventory."""
 
 import re
 from pathlib import Path
@@ -40,7 +40,10 @@ def leftover_download(folder: Path) -> set[str]:
 
 
 def _is_from_converter(path: Path) -> bool:
-    """llama.cpp's converter writes general.type, and its quantizer general.quantization_version. Strata's doesn't."""
+    """Whether Strata's converter wrote this GGUF, judged by the order of its keys and by two that it never writes.
+
+    llama.cpp's converter writes general.type, and its quantizer general.quantization_version.
+    """
     with path.open("rb") as file:
         try:
             keys = list(parse_header(file.read(_HEADER_BYTES)).metadata)

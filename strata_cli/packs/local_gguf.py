@@ -40,7 +40,7 @@ class LocalGguf(Source):
         return [(file.role, Path(file.path)) for file in pack.manifest.files] == self._files
 
     def is_origin_of(self, pack: Pack) -> bool:
-        """A file and its folder are different sources once the folder has a projector or a head."""
+        """A file and its folder count as one source, unless the folder adds a projector or a draft head."""
         is_asked_alike = pack.manifest.is_of_folder == self._with_companions
         return super().is_origin_of(pack) and (is_asked_alike or self._has_files_of(pack))
 

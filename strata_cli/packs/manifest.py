@@ -54,7 +54,7 @@ def stamps_of(paths: Iterable[Path]) -> dict[str, Stamp]:
 
 
 def is_manifest(start: bytes) -> bool:
-    """True also of one that is damaged further on, or cut short."""
+    """Whether a file starts as Strata's pack.json does, even if it is cut short or damaged further on."""
     return _starts_as_manifest(start) or (bool(start) and _MANIFEST_START.startswith(start))
 
 
@@ -65,7 +65,7 @@ class Manifest(BaseModel, frozen=True):
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
     with_companions: bool = False  # the source's folder was asked for, with any projector and head that it holds
-    replaced: bool = False  # by a pack of the same source, after that changed
+    replaced: bool = False  # its source changed, and a newer pack has taken its name
     architecture: str
     role: PackRole = "chat"
     files: tuple[PackFile, ...]
@@ -126,7 +126,7 @@ class Pack:
         return [self.locate(file) for file in self.manifest.files if file.role == role]
 
     def shards(self, role: PackRole = "chat") -> ShardSet:
-        """The weights, for use in this role. The files decide, since they may have changed since they were packed."""
+        """Opens the weights, and refuses them if they have another role. It trusts the files, not the manifest."""
         shards = open_shards(self.paths("model")[0])
         if (actual := role_of(shards.headers)) != role:
             raise StrataError(
@@ -158,13 +158,13 @@ class Pack:
         return status.st_size == file.size and status.st_mtime_ns <= manifest_status.st_mtime_ns
 
     def untouched_files(self) -> dict[str | None, Path]:
-        """By SHA-256, for those that have one."""
+        """The paths of the untouched files, by SHA-256. Files with no hash on record are left out."""
         files = (file for file in self.manifest.files if file.sha256 and self.is_untouched(file))
         return {file.sha256: self.folder / file.path for file in files}
 
 
 def holds_pack(folder: Path) -> bool:
-    """Other programs also have files called pack.json."""
+    """Whether the folder's pack.json is Strata's. Other programs use that name too."""
     if is_own(folder / MANIFEST_NAME, is_manifest):
         return True
     try:

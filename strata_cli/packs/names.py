@@ -1,7 +1,10 @@
 """What a model's name means, for requests and commands alike. It reads only the store, and never the network.
 
-In this order, and in any case, a name is: a pack's; a short name, a repository or an absolute path that a pack was
-made from, with `:QUANT` if there are several; or one of those whose pack has gone. `NAME:latest` is NAME.
+`NAME:latest` is NAME, and letter case matters only in a path. A name is tried, in this order, as:
+
+1. a pack's own name;
+2. the short name, repository or absolute path that a pack was made from, with `:QUANT` to choose among several;
+3. the name or source of a pack that has been removed, which is an error.
 """
 
 import os
@@ -87,7 +90,7 @@ def names_meant(text: str, store: Store) -> list[str]:
 
 
 def choose_among(text: str, names: list[str], store: Store) -> str:
-    """The one last used; or any, if they differ only in name."""
+    """The pack last used, or else the first if all have the same source and quantization. Otherwise it raises."""
     if len(names) == 1:
         return names[0]
     if (last := store.last_used_name()) in names:

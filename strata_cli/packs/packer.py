@@ -131,7 +131,7 @@ class Packer:
         source = _local_source(path, quant)
         if not reuse:
             return source
-        if source.quant and not (quant or update):  # to run a checkpoint, the quantization that it has been given
+        if source.quant and not (quant or update):  # running a checkpoint reuses the quant it was packed with
             made = {pack.name: pack.manifest.quant for pack in packs_made_from(source.origin, None, self.store)}
             if made and (self.store.last_used_name() in made or source.quant not in made.values()):
                 source = _local_source(path, made[choose_among(str(path), list(made), self.store)])

@@ -30,7 +30,7 @@ class Source(ABC):
     size: int  # of the model's files once packed
     companion_size = 0  # of a projector and a draft head, which the headers don't show
     is_begun = False  # some of it has been downloaded
-    earlier: Pack | None = None  # a pack of it from before it changed, which the new one takes the place of
+    earlier: Pack | None = None  # the pack made before this source changed, which the new pack replaces
 
     def is_origin_of(self, pack: Pack) -> bool:
         """Whether the pack was made from this source, then or now."""
@@ -39,7 +39,7 @@ class Source(ABC):
 
     @abstractmethod
     def is_unchanged_since(self, pack: Pack) -> bool:
-        """For a pack that it is the origin of."""
+        """Whether the pack still matches this source. Call it only if `is_origin_of(pack)`."""
 
     def download_size(self) -> int:
         return 0

@@ -40,7 +40,7 @@ def _connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
 
 
 def _has_journals(path: Path) -> bool:
-    """Raises ForeignFileError if something else has the name of one."""
+    """Whether SQLite's journals are beside the file. Raises ForeignFileError if a user's file has such a name."""
     found = False
     for suffix, header in _JOURNALS.items():
         journal = Path(f"{path.resolve()}{suffix}")
@@ -70,14 +70,15 @@ def _claim(path: Path) -> None:
         path.touch(mode=0o600)
     if not path.is_file() or path.stat().st_size == 1:  # SQLite takes a file of one byte for an empty one
         raise ForeignFileError(path)
-    # A connection that may write would merge a journal into the file. One that may not would leave new ones behind.
+    # The file may be another program's, so the check must change nothing. With journals it is opened read-only, or
+    # SQLite would merge them into it. With none it is opened read-write, or SQLite would leave new ones behind.
     with closing(_connect(path, "ro" if has_journals else "rw")) as database:
         database.execute("BEGIN")
         _known_version(database, path)
 
 
 def _use_write_ahead_log(database: sqlite3.Connection) -> None:
-    """SQLite doesn't wait for the lock that this takes, and two programs may start on a new file at once."""
+    """Retries, since two programs may open a new file at once, and SQLite doesn't wait for this pragma's lock."""
     for attempts_left in range(100, -1, -1):
         try:
             database.execute("PRAGMA journal_mode = WAL")
@@ -89,7 +90,10 @@ def _use_write_ahead_log(database: sqlite3.Connection) -> None:
 
 
 def open_chats(path: Path) -> sqlite3.Connection:
-    """In the present schema. Call it once in a process: looking at a journal drops the process's locks on it."""
+    """Opens the file, and migrates it to the current schema.
+
+    Call it once in a process. It reads the journals, and on POSIX closing a file drops all the process's locks on it.
+    """
     with explained(path), ExitStack() as on_failure:
         _claim(path)
         database = on_failure.enter_context(closing(_connect(path)))
@@ -100,7 +104,7 @@ def open_chats(path: Path) -> sqlite3.Connection:
             version = _known_version(database, path)
             if version < VERSION:
                 migrate(database, version)
-        if version == 1:  # which left deleted chats in its free pages
+        if version == 1:  # version 1 left deleted chats in the file's free pages
             wipe_deleted(path)
         on_failure.pop_all()
     return database

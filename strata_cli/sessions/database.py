@@ -36,7 +36,7 @@ class ChatSummary:
 
 
 def _parts(entry: Entry) -> Iterator[tuple[str, str, str | None, str | bytes]]:
-    """The kind, name, folded text and content of each."""
+    """The entry's rows in the `parts` table, as (kind, name, folded, content)."""
     if entry.reasoning:
         yield "reasoning", "", None, encodable(entry.reasoning)
     for attachment in entry.attachments:
@@ -177,7 +177,7 @@ class ChatStore:
         return next((self.load(summary.id) for summary in self.search(most=1)), None)
 
     def delete(self, identity: str) -> None:
-        """Only the rows. `deletion.py` deletes every copy."""
+        """Deletes only the chat's rows. `deletion.delete_chat` also deletes it from the prefix cache."""
         with self._transaction("IMMEDIATE") as database:
             database.execute("DELETE FROM chats WHERE id = ?", (identity,))
 

@@ -34,7 +34,7 @@ def _drop_and_save(store: ChatStore, chat: Chat, last: Entry) -> None:
 
 
 def delete_version(store: ChatStore, chat: Chat, last: Entry) -> None:
-    """The cache can't tell one version from another, so the next message reads the whole chat again."""
+    """Deletes the version that ends in `last`, and the whole chat from the cache, which can't tell versions apart."""
     identity = chat.id
     try:
         forget_cached(chat.cache_ids)

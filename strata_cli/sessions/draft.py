@@ -11,7 +11,7 @@ from strata_cli.sessions.saved_chat import Chat, Entry
 
 
 def with_tokens(files: Sequence[Attachment], responder: Responder, check_in: Callable[[], None]) -> list[Attachment]:
-    """Has the model count them. Raises StrataError if no chat could hold them."""
+    """The files with their token counts. Raises StrataError if they would fill the context by themselves."""
     template_tokens = responder.count_tokens(".") - 1
     counted, total = [], template_tokens
     for file in files:
@@ -56,7 +56,7 @@ class Draft:
         self.attachments = [file for file in self.attachments if file not in files]
 
     def edit(self, message: Entry) -> None:
-        """Its attachments join the list, where they too can be removed."""
+        """Makes the next message replace this one. Its attachments join the draft's, and can be detached."""
         self.stop_editing()
         self._edited, self.attachments = message, [*message.attachments, *self.attachments]
 

@@ -29,7 +29,7 @@ def chat_markdown(chat: Chat) -> str:
 
 
 def export_chat(chat: Chat, path: Path) -> None:
-    """Only to a new file."""
+    """Writes a new file, and refuses to replace one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.touch(exist_ok=False)  # takes the name in one step, and follows no link

@@ -33,7 +33,7 @@ class Preferences:
         return f"The first {self.first_entry:,} messages are trimmed, and no longer sent to the model."
 
     def describe_settings(self) -> str:
-        """Those that are set, for the user who set them another day. Empty if none is."""
+        """A reminder of the settings that are not defaults, shown when a chat is opened. Empty if there are none."""
         values = asdict(self)
         del values["first_entry"]
         if len(self.system) > 60:

@@ -30,7 +30,7 @@ class Responder(Protocol):
         """Raises StrataError if the turn is refused. `reporter` is shown any wait for the model to load again."""
 
     def count_tokens(self, part: str | Picture) -> int:
-        """Of a prompt that has only this, in a message from the user."""
+        """The tokens in a prompt of one user's message that holds only `part`, the template's included."""
 
     def close(self) -> None: ...
 
@@ -55,7 +55,7 @@ class LocalResponder:
 
 
 def report_unsent_pictures(turn: Turn, responder: Responder, tell: Callable[[str], None]) -> None:
-    """The model gets a placeholder for each, which the user would not otherwise know."""
+    """Tells the user if the model gets a placeholder in place of any of the chat's pictures."""
     count = len(turn.pictures)
     if count and not responder.sees_pictures:
         tell(f"{responder.name} can't see pictures, so it answers without those in this chat.")

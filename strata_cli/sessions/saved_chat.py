@@ -42,7 +42,7 @@ class Entry:
         return "You" if self.role == "user" else self.model or _UNKNOWN_MODEL
 
     def credit(self, model: str) -> None:
-        """Call it before a model begins or continues this reply."""
+        """Records who writes this reply: "a", or "a, then b" if b continues it. Call it before the model starts."""
         if not self.text and not self.reasoning:
             self.model = model
         elif self.author.rpartition(", then ")[2] != model:
@@ -130,7 +130,7 @@ class Chat:
         return dict(children)
 
     def versions(self) -> list[Entry]:
-        """The last entry of each, oldest first."""
+        """The last entry of each version of the chat, oldest first."""
         children = self.children()
         return [entry for entry in self.tree.values() if entry.number not in children]
 
@@ -161,6 +161,6 @@ class Chat:
         )
 
     def first_sent(self, entries: Sequence[Entry]) -> int:
-        """Where a trim ends. It never takes in the question that is being answered."""
+        """The index of the first entry to send. A trim never leaves out the question that is being answered."""
         last_question = max((index for index, entry in enumerate(entries) if entry.role == "user"), default=0)
         return min(self.preferences.first_entry, last_question)

@@ -83,7 +83,7 @@ def fold(text: str) -> str:
 
 
 def folded(text: str) -> str | None:
-    """The column of that name. It is None where the text itself can be searched."""
+    """The value for the `folded` column. It is None where LIKE can search the text itself."""
     result = fold(text)
     return None if result.encode() == text.encode().lower() else result
 

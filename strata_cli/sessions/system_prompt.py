@@ -11,7 +11,7 @@ from strata_cli.base.options import ChatOptions
 from strata_cli.base.settings import resolve
 
 _MAX_BYTES = 4 * 10**6
-# Only ASCII, since a whole sentence in Chinese has no spaces either.
+# A word with no spaces and one of these suffixes. Only ASCII, or a Chinese sentence that ends in .txt would match.
 _FILE_NAME = re.compile(r"[\w.~:/\\-]+\.(txt|md|prompt)", re.IGNORECASE | re.ASCII)
 
 

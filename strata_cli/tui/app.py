@@ -94,7 +94,7 @@ class ChatApp(App[None]):
         return self._answering or self._loading is not None or self.attaching is not None
 
     def tell(self, text: str, *, problem: bool = False) -> None:
-        """From any thread, as is `ask`."""
+        """Shows a note. Like `ask`, it may be called from any thread."""
         self.call_later(self.history.note, text, problem=problem)
 
     def ask(self, question: str) -> Future[bool]:
@@ -124,7 +124,7 @@ class ChatApp(App[None]):
         self.status.catch_up()
 
     def _leave_deleted_chat(self) -> None:
-        """Not even its system prompt goes on to the next one."""
+        """Starts a new chat. Unlike /new, it keeps no settings, since the system prompt was deleted with the chat."""
         self.open_chat(self._launch.new_chat())
 
     def delete_for_good(self, delete: Callable[[], None]) -> None:
@@ -139,7 +139,7 @@ class ChatApp(App[None]):
 
     @work
     async def _wipe_deleted(self, wiping: asyncio.Future[None]) -> None:
-        """It runs in the loop's executor, which the program waits for even if the user quits at once."""
+        """Reports a failed wipe. The wipe runs in the loop's executor, so it finishes even if the user quits."""
         try:
             await asyncio.shield(wiping)
         except StrataError as error:

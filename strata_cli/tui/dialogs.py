@@ -80,7 +80,7 @@ class Choice:
 
 
 class SearchChooser(_Chooser):
-    """Lists what `search` finds for the text that is typed. It asks for one more than it shows."""
+    """Lists what `search(text, most)` finds for the typed text. It asks for one extra, to learn if there are more."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+d", "delete", priority=True)]
 

@@ -16,7 +16,7 @@ WAYS_TO_ROOM = "/trim leaves out the older half of the chat, /new starts afresh,
 async def follow_reply(
     pending: PendingReply, history: HistoryView, status: StatusLine, after_frame: Callable[[], None]
 ) -> None:
-    """Writes it into the last reply that `history` shows."""
+    """Streams the pending reply into the last reply that `history` shows, until it ends."""
     fetching = asyncio.ensure_future(in_thread(pending.fetch))
     view = history.last_reply()
     assert view

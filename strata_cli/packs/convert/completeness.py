@@ -27,7 +27,7 @@ _GRANITE_SCALES = ("embedding_multiplier", "residual_multiplier", "logits_scalin
 
 
 def check_config(whole: Json, language: Json) -> None:
-    """The two differ for a vision model."""
+    """`whole` is all of config.json. `language` is its text_config in a vision model, and otherwise the same."""
     for config in (whole, language):
         for key, usual in _FIXED_SETTINGS.items():
             if config.get(key) not in (None, usual):

@@ -17,6 +17,6 @@ def is_needed(path: str) -> bool:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """All that may bear on the result. An index can give its shards any names."""
+    """Every file that may affect a conversion. That is any safetensors file, since an index can name any."""
     paths = (path for path in folder.iterdir() if is_needed(path.name) or path.suffix == ".safetensors")
     return sorted(path for path in paths if path.is_file())

@@ -27,7 +27,7 @@ _NAMES = {
     "block_sparse_moe.input_linear": "ffn_gate_up_exps",
     "block_sparse_moe.output_linear": "ffn_down_exps",
 }
-# What each kind of RoPE scaling has that is converted.
+# The kinds of RoPE scaling that can be converted, and the settings that each may have.
 _ROPE_SETTINGS = {
     "default": {"original_max_position_embeddings"},
     "linear": {"original_max_position_embeddings", "factor"},

@@ -40,7 +40,7 @@ def _splitter_name(tokenizer: Json) -> str:
 
 
 def _added_tokens(checkpoint: Checkpoint, tokenizer: Json) -> dict[int, Json]:
-    """transformers takes them from three files, and a fine-tune may have put its own in only one."""
+    """By id, merged from the three files that transformers reads. A fine-tune may list its own in only one."""
     plain = checkpoint.settings("added_tokens.json", optional=True)
     described = checkpoint.settings("tokenizer_config.json", optional=True).get("added_tokens_decoder") or {}
     added = {number: {"content": text} for text, number in plain.items()}
@@ -91,7 +91,7 @@ def _add_word_rules(writer: GGUFWriter, tokenizer: Json, tokens: list[str]) -> N
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter)
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    # llama.cpp takes a whole word from the vocabulary, merges or not, under this name alone.
+    # ignore_merges looks a whole word up in the vocabulary before merging. llama.cpp does so for llama-bpe only.
     if bool(tokenizer["model"].get("ignore_merges")) != (splitter == "llama-bpe"):
         raise UnconvertibleError("this tokenizer's ignore_merges, together with its pre_tokenizer")
 

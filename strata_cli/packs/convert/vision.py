@@ -23,7 +23,7 @@ _NAMES = {
     "self_attn.v_proj": "attn_v",
     "self_attn.out_proj": "attn_out",
 }
-# llama.cpp always prepares pictures so.
+# llama.cpp always preprocesses pictures with these settings, so a checkpoint with others is refused.
 _PICTURE_SETTINGS = {
     "do_normalize": True,
     "do_rescale": True,

@@ -17,7 +17,10 @@ _TABLE_ROWS = 40  # after which the header is repeated, so that more rows can't 
 
 
 def _table_pieces(table: list[Token]) -> Iterator[list[Token]]:
-    """Tables with the same header. Each but the first is mapped to the source's line that has its first row."""
+    """Splits a long table into tables of `_TABLE_ROWS` rows that repeat its header.
+
+    Each after the first is marked `_CONTINUED`, and its `map` is the source's line of its first row.
+    """
     header, *bodies = split_blocks(table[1:-1])
     rows = [row for body in bodies for row in split_blocks(body[1:-1])]
     for start in range(0, max(len(rows), 1), _TABLE_ROWS):
@@ -37,7 +40,7 @@ def _blocks(text: str) -> Iterator[list[Token]]:
 
 
 def _pieces(code: str) -> Iterator[str]:
-    """They end at blank lines where they can, since those are seldom inside a string or a comment."""
+    """Splits code for highlighting, at blank lines if it can, since those are seldom in a string or a comment."""
     lines, start = code.removesuffix("\n").split("\n"), 0
     for end, line in enumerate(lines, 1):
         enough = _LONGEST_PIECE if line.strip() else _SHORTEST_PIECE
@@ -48,7 +51,7 @@ def _pieces(code: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _Settled:
-    """How much of the start more text can't change."""
+    """The start of the reply that is final: text that arrives later can't change how it is drawn."""
 
     source_lines: int = 0
     rendered_lines: int = 0
