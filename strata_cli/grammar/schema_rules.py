@@ -71,7 +71,7 @@ def can_match(pattern: Any) -> bool:
 
 
 def _remainders(step: float) -> int:
-    """How many a multipleOf has."""
+    """How many remainders the lexer must tell apart for a multipleOf."""
     digits = int(f"{abs(step):.12f}".rstrip("0").replace(".", "")) if abs(step) <= MAX_MULTIPLE else 0
     return digits or MAX_MULTIPLE + 1
 

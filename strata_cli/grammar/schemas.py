@@ -19,7 +19,7 @@ class _TooLargeError(Exception):
 
 
 def _member(schema: Any, keyword: str, kind: type) -> Any:
-    """An empty one if it is missing or of another type."""
+    """A keyword's value, or an empty `kind` if it is missing or of another type."""
     value = schema.get(keyword) if isinstance(schema, dict) else None
     return value if isinstance(value, kind) else kind()
 
@@ -97,7 +97,7 @@ class _Expansion:
 
     def expand(self, schema: Any, path: tuple[int, ...] = ()) -> list[Json]:
         self._spend(_MOST_STEPS if len(path) > _MOST_DEPTH else 1)
-        if schema is False or id(schema) in path:  # a union that holds itself gains nothing by it
+        if schema is False or id(schema) in path:  # a branch that refers back to its union adds no values
             return []
         if not isinstance(schema, dict):
             return [{}]

@@ -44,7 +44,7 @@ def _check_depth(bare: str, field: str) -> None:
 
 def _checked(lark: str, field: str) -> str:
     bare = _LITERAL_OR_COMMENT.sub(" ", lark)
-    # Their insides would get past the limits.
+    # What these directives hold would escape the limits on depth and size.
     if directive := re.search(r"%(json|lark)", bare):
         raise _refusal(field, f"{directive[0]} isn't supported inside a grammar")
     _check_depth(bare, field)

@@ -22,7 +22,7 @@ _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}  # the 
 
 
 def _read_children(call: OpenCall, schema: Any, depth: int, *, is_array: bool) -> Step[bool]:
-    """Up to and including their parent's end tag."""
+    """Reads an object's or array's elements, up to and including its own end tag."""
     root, separator = call.tool.parameters, ""
     properties = properties_of(schema, root)
     items = {"anyOf": [flat["items"] for flat in alternatives(schema, root) if "items" in flat]}
@@ -39,7 +39,7 @@ def _read_children(call: OpenCall, schema: Any, depth: int, *, is_array: bool) -
 
 
 def _read_text(call: OpenCall, key: str, sink: Sink) -> Step[bool]:
-    """Up to and including an element's end tag. One of another name, or that no tag follows, is part of the text."""
+    """Reads up to and including the end tag. An end tag with another name, or with no tag after it, is text."""
     while end := (yield from call.scanner.until([_END], sink)):
         tag = call.scanner.take(end.size)
         is_its_own = end.fields["key"] == key or call.is_enforced  # the grammar takes any name there

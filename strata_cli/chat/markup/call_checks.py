@@ -33,7 +33,7 @@ def fits_schema(arguments: str, tool: Tool) -> bool:
 
 
 def repeats_a_key(arguments: str) -> bool:
-    """Where values are raw, that shows that markup inside one was taken for the start of the next."""
+    """Where values are raw, a repeated key shows that markup inside a value was read as the start of another."""
     repeats: list[bool] = []
 
     def note(members: list[tuple[str, Any]]) -> None:

@@ -32,7 +32,7 @@ def kind_of(json_text: str) -> str:
 
 
 def typed(raw: str, types: set[str]) -> str:
-    """As JSON text."""
+    """A raw value as JSON text: parsed if it spells a value that `types` allows, and otherwise a string."""
     if (value := as_json(raw)) is None:
         return dump(raw)
     kind = kind_of(value)
@@ -96,7 +96,7 @@ class Elements(Arguments):
 
     @cached_property
     def _plain_ends(self) -> dict[str, list[Layout]]:
-        """By the padding before the end tag. What follows the tag is left unread."""
+        """An end tag that a sequel follows, keyed by the padding before the tag. The sequel is left unread."""
         sequels = [layout("¦" + text) for text in (self.start, *self.finishes)]
         return {pad: [exactly(pad + self.end).followed_by(each) for each in sequels] for pad in ("", self.padding)}
 
@@ -123,7 +123,7 @@ class Elements(Arguments):
         return found
 
     def _types(self, start: Found, properties: Json, tool: Tool) -> set[str]:
-        """The model's word on a value's type settles what the schema leaves open."""
+        """The schema's types for a value, or just string if its start tag says so and the schema allows it."""
         types = types_of(properties.get(start.fields["key"]), tool.parameters)
         says_string = start.fields.get("type") == self.type_words.get("string", "string")
         return {"string"} if says_string and (not types or "string" in types) else types
@@ -183,7 +183,7 @@ class Elements(Arguments):
         return "|".join(layout("·" + text.lstrip()).loose() for text in self.beginnings())
 
     def _exact_tag(self, text: str, **fields: str) -> str:
-        """It takes any blank space before it, or else a string before it would take both for more of its text."""
+        """Allows any blank space before the tag. Otherwise a string before it would run on through both."""
         return LOOSE_GAP + layout(text.lstrip("\n·")).exact(**fields)
 
     def _exact_element(self, rules: Rules, tool: Tool, key: str, kind: str, schema: Json) -> str:
@@ -194,7 +194,7 @@ class Elements(Arguments):
         return f"/{start}/ {rules.json(schema, tool)} /{end}/"
 
     def _choices(self, schema: object, tool: Tool) -> list[tuple[str, Json]]:
-        """A raw string can spell any value, but not where the element says that it is a string."""
+        """The types that a value may have. Where the start tag names the type, an untyped value needs them all."""
         is_free = "{type}" in self.start and all(map(says_only, alternatives(schema, tool.parameters)))
         others = ("object", "array", "number", "boolean") if is_free and not types_of(schema, tool.parameters) else ()
         return typed_choices(schema, tool.parameters) + [(kind, {"type": kind}) for kind in others]
@@ -206,7 +206,8 @@ class Elements(Arguments):
                 continue
             choices = self._choices(schema, tool)
             element = either(self._exact_element(rules, tool, key, *choice) for choice in choices)
-            # After free text, a finish looks like more text until it is whole. So one that is too early is let pass.
+            # After free text, the grammar can't refuse a finish that comes before a required element: until its last
+            # character, it could be more text. So it is allowed, and the required element must still follow it.
             early_finish = f"{finish}? " if required and follows_free_text else ""
             elements.append(f"{early_finish}{element}{'' if required else '?'}")
             is_free = any(kind == "string" and is_free_text(choice) for kind, choice in choices)

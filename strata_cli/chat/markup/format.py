@@ -1,4 +1,4 @@
-"""The description of a format. Its strings are layouts; of several, the first is the one that Strata writes."""
+"""The description of a format. Its strings are layouts (see layout.py). Of several, Strata writes the first."""
 
 import re
 from abc import ABC, abstractmethod
@@ -31,12 +31,12 @@ class Arguments(ABC):
 
     @property
     def raw_endings(self) -> Sequence[Layout]:
-        """The ends of values, if those are raw. One that comes after a call shows that a value was cut short."""
+        """End markers of values, if the format escapes nothing. One found after a call shows that a value was cut."""
         return ()
 
     @abstractmethod
     def beginnings(self) -> tuple[str, ...]:
-        """Only a head that one of these follows is a call."""
+        """The ways in which arguments can begin. A head opens a call only if one of these follows it."""
 
     @abstractmethod
     def read(self, call: OpenCall) -> Step[bool]:
@@ -51,7 +51,7 @@ class Arguments(ABC):
 
     @abstractmethod
     def loose(self, rules: Rules, calls: "Calls") -> str:
-        """A grammar for any that can be read."""
+        """A grammar for any arguments that `read` accepts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +96,12 @@ class Calls:
 
     @property
     def commitments(self) -> list[Layout]:
-        """The least after which an opener is no longer a mention."""
+        """Each opener with the start of a head: the shortest text that is a call and not a mention of the tag."""
         return self._starts(self.openers, _FIRST_OF_A_HEAD)
 
     @property
     def onward_commitments(self) -> list[Layout]:
-        """After a call, a head may begin as the closer does."""
+        """The same for a later call. These run up to the name, since a head may begin as the closer does."""
         return self._starts(self.onward_leads, _UP_TO_THE_NAME)
 
     def write(self, calls: Sequence[Json]) -> str:

@@ -43,7 +43,7 @@ def _exact_arguments(rules: Rules, tool: Tool, calls: Calls) -> str:
 def _forced_calls(rules: Rules, calls: Calls, turn: Turn, enforced: Sequence[Tool]) -> str:
     tools = turn.callable_tools
     if not calls.opener and isinstance(calls.arguments, MemberArguments) and not turn.forces_call:
-        # A bare call begins as a JSON answer does, and the lexer can keep both in mind only if both are JSON to it.
+        # A bare call begins like a JSON answer, and the lexer can follow both only if both are JSON rules.
         return either(calls.arguments.whole_call(rules, tool) for tool in tools)
     bodies = {tool.name: _exact_arguments(rules, tool, calls) for tool in enforced}
     loose = rules.add(calls.arguments.loose(rules, calls)) if len(enforced) < len(tools) else ""
@@ -86,7 +86,7 @@ def reply_grammar(format_: Format, turn: Turn, *, after_thinking: bool) -> str:
 
 
 def call_grammar(calls: Calls, tools: Sequence[Tool], enforced: Sequence[Tool]) -> str:
-    """From a call's first tag to the end of its arguments. Of the tools not in `enforced`, any that can be read."""
+    """Holds a call from its first tag to the end of its arguments. Only `enforced` tools are held to their schemas."""
 
     def head(names: Sequence[str]) -> str:
         return pattern(*(layout(text).loose(names) for text in calls.heads))
@@ -99,5 +99,5 @@ def call_grammar(calls: Calls, tools: Sequence[Tool], enforced: Sequence[Tool]) 
         leads = pattern(*(layout(text).loose() for text in (*calls.openers, *calls.weak_openers, *calls.onward_leads)))
         return f"{leads} {either(choices)} /{ANYTHING}/"
 
-    # A model that chose to call is never refused for a schema, so strict ones are relaxed as any other would be.
+    # No request is refused here: a strict schema is relaxed like any other, and the parser checks the whole call.
     return _as_far_as_possible(write, [replace(tool, strict=False) for tool in enforced], ())

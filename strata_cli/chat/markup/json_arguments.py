@@ -75,7 +75,7 @@ class MemberArguments(JsonArguments):
 
 
 def _unwrapped(text: str) -> str:
-    """Models that learnt from OpenAI's API put the object in a string."""
+    """The arguments as an object. Models that learnt from OpenAI's API put the object in a string."""
     if text == "null":
         return "{}"
     inner = as_json(json.loads(text).strip() or "{}") if text.startswith('"') else None

@@ -97,7 +97,7 @@ class Layout:
         return match.start() if (match := self._whole.search(text)) else None
 
     def find_all(self, text: str) -> dict[int, Found]:
-        """By where each starts."""
+        """Every match, keyed by where it starts."""
         matches = self._whole.finditer(text)
         return {match.start(): Found(self, match.groupdict(""), len(match[0])) for match in matches}
 
@@ -140,5 +140,5 @@ def layout(text: str) -> Layout:
 
 @cache
 def exactly(text: str) -> Layout:
-    """One in which no character is special."""
+    """A layout in which no character is special."""
     return Layout([_Part("text", character) for character in text])

@@ -13,7 +13,7 @@ class Opener:
         pairs = zip(thoughts.openers, thoughts.closers, strict=True) if thoughts else ()
         self._closers = {layout(opener).write(): layout(closer).write() for opener, closer in pairs}
         self._start, self._answer = format_.turn_start, layout(format_.answer).write()
-        # If it does, then it also knows when the model shouldn't think: after a tool's result, say.
+        # A template that opens the thinking also decides when not to, such as after a tool's result.
         self._template_opens = bool(self._opened(thinking_prompt))
 
     def _opened(self, text: str) -> str:

@@ -30,7 +30,7 @@ class Expectation:
     opening: str = ""  # markup at the end of the prompt, which the reply goes on from
     one_call: bool = False
     forced_call: bool = False
-    constrained: bool = False
+    constrained: bool = False  # a grammar holds the whole reply
     continues_answer: bool = False
 
 
@@ -38,9 +38,9 @@ class Expectation:
 class _Watch:
     """The ways in which a call can begin at some place."""
 
-    sure: Sequence[Layout] = ()
-    tentative: Sequence[Layout] = ()  # only with the name of a real tool
-    commitments: Sequence[Layout] = ()  # beginnings of the sure ones
+    sure: Sequence[Layout] = ()  # a call, whatever tool it names
+    tentative: Sequence[Layout] = ()  # a call only if it names a real tool
+    commitments: Sequence[Layout] = ()  # the starts of the sure ones, after which the text is no longer a mention
 
 
 def _layouts(texts: Sequence[str]) -> list[Layout]:
@@ -125,7 +125,7 @@ class ReplyParser(Parser):
             self._events.append(CallArguments(ready))
 
     def _end_turn(self) -> None:
-        self.turn_over = self.turn_over or not self._scanner.has_ended  # or else the reply has a reason already
+        self.turn_over = self.turn_over or not self._scanner.has_ended  # an ended reply has its finish reason already
 
     def _read_all(self) -> Step[None]:
         yield from self._read_start()
@@ -177,7 +177,7 @@ class ReplyParser(Parser):
         return not self._has_output and not may_begin_answer and self._scanner.ends_inside(watch.sure)
 
     def _read_text(self, sink: Sink, markers: Sequence[Layout]) -> Step[Found | None]:
-        """Up to a marker or a call."""
+        """Passes text to `sink` up to a marker or a call's head, which it reads and returns. None at the end."""
         scanner, openings = self._scanner, [*self._watch.sure, *self._watch.tentative]
         while found := (yield from scanner.until([*openings, *markers], sink)):
             if self.turn_over or (found.layout in markers and scanner.ends_inside(openings)):
@@ -197,7 +197,7 @@ class ReplyParser(Parser):
     def _read_thinking(self) -> Step[None]:
         scanner, self.thinking, self._watch = self._scanner, True, self._watch_for(thinking=True)
         yield from scanner.skip_spaces()
-        if (yield from scanner.match(*self._thought_openers)):  # the prompt had it already
+        if (yield from scanner.match(*self._thought_openers)):  # the model repeats the prompt's opening tag
             yield from scanner.skip_spaces()
         ends = self._thought_closers + ([] if self._expected.constrained else _layouts([self._format.answer]))
         found = yield from self._read_text(self._reason, ends)
@@ -246,7 +246,7 @@ class ReplyParser(Parser):
             self._answer(blank)
 
     def _read_calls(self, head: Found) -> Step[None]:
-        """From after the first one's head, to after the closer."""
+        """Reads a run of calls and its closing tag. `head` is that of the first call, and has been read."""
         found: Found | None = head
         self._blank = ""
         while found:
@@ -268,7 +268,7 @@ class ReplyParser(Parser):
         self._scanner.discard()
 
     def _pass_over_withheld_call(self) -> Step[None]:
-        """It ends the turn. But if that would leave the reply empty, the model is told, once, to answer instead."""
+        """Ends the turn. If that would leave the reply empty, it tells the model, once, to answer instead."""
         self.call_is_broken = not self._has_output
         if self._has_output or self._was_redirected or self._expected.constrained:
             return self._drop_the_rest()
@@ -332,6 +332,7 @@ class ReplyParser(Parser):
         return found is not None and found.layout in markup
 
     def _read_to_next_call(self) -> Step[Found | None]:
+        """Skips the tags that close a call. Returns the next call's head, if one follows at once."""
         calls, scanner = self._calls, self._scanner
         self._watch = _Watch(calls.openings(calls.onward_leads), (), calls.onward_commitments)
         remnants = [layout("·" + text) for text in (calls.tail, calls.closer, *calls.remnants, "}") if text]

@@ -31,7 +31,7 @@ def either(choices: Iterable[str]) -> str:
 
 
 def pattern(*expressions: str) -> str:
-    """Any one of some regular expressions. It is nothing at all if that is what they are."""
+    """A lexeme that matches any of the regular expressions, or an empty string if they are all empty."""
     return f"/{'|'.join(expressions)}/" if any(expressions) else ""
 
 
@@ -64,13 +64,13 @@ def members_of(flat: Json) -> list[tuple[str, Any, bool]]:
 
 
 def takes_any_members(flat: Json) -> bool:
-    """Whether an object's schema leaves its members free, or names more than a grammar can keep in mind."""
+    """Whether an object's schema leaves its members free, or names more than a grammar can track."""
     is_free = "properties" not in flat and flat.get("additionalProperties") is not False
     return is_free or len(members_of(flat)) > MAX_PROPERTIES
 
 
 def separated(members: Sequence[tuple[str, bool]], separator: str) -> str:
-    """Of rules, each with whether it is required."""
+    """A rule for members with `separator` between them. Each is a rule's name, and whether it is required."""
     first = next((index for index, (_, required) in enumerate(members) if required), None)
     if first is None:
         one = either(rule for rule, _ in members)
@@ -150,7 +150,7 @@ class Rules:
         return self.add(json_rule(schema, f"The schema of {tool.name}", strict=tool.strict, root=tool.parameters))
 
     def raw_string(self, schema: Json, tool: Tool, end: str, sequel: str) -> str:
-        """A string with no quotes or escapes, and its `end`. That and `sequel` are as for `more_text`."""
+        """A string with no quotes or escapes, and its `end`. See `more_text` for `end` and `sequel`."""
         if values := values_of(schema):
             return self.add(f"/(?:{'|'.join(map(escape, values))}){end}/")
         least, most = count_in(schema, "minLength") or 0, count_in(schema, "maxLength")

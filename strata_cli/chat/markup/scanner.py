@@ -19,12 +19,12 @@ def _windows(text: str) -> list[str]:
 
 
 class Scanner:
-    """Only a window of the text is in view, since each step costs time in proportion to what is."""
+    """Keeps only a window of the text in `pending`, since each step takes time in proportion to its length."""
 
     def __init__(self) -> None:
         self.pending = ""  # in view, and not read yet
         self.has_ended = False  # no more will be fed
-        self.was_cut = False  # it ended where the model had not meant it to
+        self.was_cut = False  # something other than the model ended the reply, such as the token cap
         self.overruled = 0  # times that a grammar has refused the model's own choice of text
         self._backlog: deque[str] = deque()
 
@@ -88,7 +88,10 @@ class Scanner:
         return self.closed and any(layout.is_begun(self.pending) for layout in layouts)
 
     def until(self, layouts: Sequence[Layout], sink: Sink) -> Step[Found | None]:
-        """Passes text on up to the first of the layouts, which is not read. Nor is one that the text ends inside."""
+        """Passes text to `sink` up to the first of the layouts, and returns that one unread.
+
+        Returns None at the end of the text. If the text ends inside a layout, that part stays in `pending`.
+        """
         while (yield from self.peek()):
             chances = (layout.first_chance(self.pending) for layout in layouts)
             if size := min(chances, default=len(self.pending)):

@@ -30,7 +30,7 @@ def dump(value: object) -> str:
 
 
 def write_key(key: str) -> str:
-    """In a notation that has no need of quotes around a plain one."""
+    """Bare if it is a plain word, and otherwise in quotes."""
     return key if re.fullmatch(r"[\w$.-]{1,256}", key) else dump(key)
 
 
@@ -79,7 +79,7 @@ def _read_string(scanner: Scanner, emit: Sink, quote: str) -> Step[bool]:
 
 
 def _read_key(scanner: Scanner) -> Step[str | None]:
-    """With the sign that follows it."""
+    """Reads a key and the `:` or `=` after it. Returns the key as JSON text."""
     pieces: list[str] = []
     if quote := (yield from scanner.match(*_QUOTES)):
         yield from _read_string(scanner, pieces.append, _QUOTES[quote.layout])

@@ -34,7 +34,7 @@ class _Tag(NamedTuple):
 
 
 def _tag(text: str, number: int) -> str:
-    """Inside any whitespace, which a template may trim."""
+    """Puts tags around a text, inside its leading and trailing whitespace, which a template may trim."""
     core = text.strip()
     return text.replace(core, f"{_NONCE}{number}S{core}{_NONCE}{number}E", 1) if core else text
 
@@ -56,7 +56,7 @@ def _flatten(parts: Sequence[PromptPart]) -> str:
 
 
 def _find_tags(tagged: str) -> Iterator[_Tag]:
-    """With their offsets in the text that is left without them. A picture's end counts as one."""
+    """Each tag, with its offset in the text once all tags are removed. A picture's end counts as a tag."""
     done = removed = number = 0
     for match in _TAG.finditer(tagged):
         number, is_end = int(match[1] or number), match[2] != "S"
@@ -67,7 +67,7 @@ def _find_tags(tagged: str) -> Iterator[_Tag]:
 
 
 def _tags_in(prompt: str, tagged: str) -> Iterator[_Tag]:
-    """A tag changes the rendering of a text that is dropped by how it starts. Tags in that stretch are left out."""
+    """The tags at their offsets in `prompt`. Where tagging changed what the template wrote, they are left out."""
     untagged = _TAG.sub("", tagged)
     same_start = common_prefix(prompt, untagged)
     same_end = common_prefix(prompt[same_start:][::-1], untagged[same_start:][::-1])
@@ -79,7 +79,7 @@ def _tags_in(prompt: str, tagged: str) -> Iterator[_Tag]:
 
 
 def _weights(roles: Sequence[str], tags: list[_Tag]) -> dict[int, float]:
-    """By offset."""
+    """How likely a later prompt is to leave this one, keyed by offset."""
     user = max((number for number, role in enumerate(roles) if role == "user"), default=-1)
     loop = next((number for number in range(user + 1, len(roles)) if roles[number] == "assistant"), len(roles))
     spoken = [tag.offset for tag in tags if roles[tag.message] != "system"]

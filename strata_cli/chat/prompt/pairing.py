@@ -30,7 +30,7 @@ def _exchanges(messages: Sequence[Message]) -> list[_Exchange]:
         exchanges.append(exchange := _Exchange(message))
         if message.role == "assistant":
             unclaimed.clear()
-        if message.role == "assistant" and not message.calls:  # a result that comes later still is news, and stays
+        if message.role == "assistant" and not message.calls:  # a result that comes after an answer stays in place
             waiting.clear()
         for place, call in reversed(list(enumerate(message.calls))):
             (waiting[call.id] if call.id in answered else unclaimed).append((exchange, place))

@@ -12,7 +12,7 @@ _MOST_PARTS = 1000  # references can make a small schema stand for a huge one
 
 
 def hides_parameters(schema: Json) -> bool:
-    """From a template that follows no references, and looks for properties only at the root."""
+    """Whether a template would miss parameters, if it follows no references and reads only the root's properties."""
     return bool(schema.keys() & {"anyOf", "oneOf", "allOf"}) or '"$ref"' in json.dumps(schema)
 
 

@@ -51,7 +51,7 @@ def _joined(*texts: str) -> str:
 
 
 def _with_speaker(name: str, content: str) -> str:
-    """For a name that can't go in a field of its own."""
+    """Puts the speaker's name in the text, for a message that has no field for it."""
     return f"{name}: {content}" if name else content
 
 
@@ -185,7 +185,7 @@ class MessageWriter:
         return [{"type": "function", "function": self._escaper.guard(function)} for function in functions]
 
     def write(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Iterator[tuple[list[Json], list[Json]]]:
-        """The messages, and the tools that are left for the template to show. Then plainer ones, should it trip."""
+        """Yields messages and tools for the template, and then plainer forms to try if it fails on those."""
         template, written = self._template, self._with_user(list(self._guarded(messages)))
         if self._format.native and template.shows_calls and not template.shows_parallel_calls:
             written = list(_one_call_at_a_time(written))

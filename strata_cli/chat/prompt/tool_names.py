@@ -9,7 +9,7 @@ from strata_cli.chat.markup.layout import NAME
 
 
 def _writable(name: str) -> str:
-    """It depends on the name alone, so it is the same at every turn."""
+    """The name, or its stand-in. That depends on the name alone, so it is the same at every turn."""
     if NAME.fullmatch(name):
         return name
     words = "_".join(re.findall(r"\w+", name))[:64]
