@@ -1,3 +1,6 @@
+import sys
+
+from strata_cli.base.errors import StrataError
 from strata_cli.commands.flags import PortOption
 
 
@@ -6,4 +9,7 @@ def monitor(port: PortOption = None) -> None:
     from strata_cli.clients.registry import the_server
     from strata_cli.tui.monitor import MonitorApp
 
-    MonitorApp(the_server(port, starting=True)).run()
+    server = the_server(port, starting=True)
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise StrataError("The monitor needs a terminal.\nIn a script, use `strata status` or the server's /metrics.")
+    MonitorApp(server).run()
