@@ -19,11 +19,11 @@ from strata_cli.packs.sources import Source
 from strata_cli.packs.store import Store
 from strata_cli.sessions.database import ChatDeletedError, ChatStore
 from strata_cli.sessions.deletion import forget_cached
-from strata_cli.sessions.draft import Draft
 from strata_cli.sessions.launch import Launch
 from strata_cli.sessions.responder import Responder, report_unsent_pictures
 from strata_cli.sessions.saved_chat import Chat, Entry
 from strata_cli.sessions.saver import Saver
+from strata_cli.sessions.unsent import UnsentMessage
 from strata_cli.tui import slash
 from strata_cli.tui.attachment_list import AttachmentList
 from strata_cli.tui.composer import Composer
@@ -53,7 +53,7 @@ class ChatApp(App[None]):
         self._launch, self._first_notes = launch, list[str]()
         self.store = ChatStore()
         self.chat = launch.first_chat(self.store, self._first_notes.append)
-        self.draft = Draft(launch.attachments)
+        self.unsent = UnsentMessage(launch.attachments)
         self.responder: Responder | None = None
         self.history, self.status, self._attached = HistoryView(), StatusLine(), AttachmentList()
         self.composer, self._hints = Composer(slash.completions), Static(markup=False, id="hints")
@@ -109,7 +109,7 @@ class ChatApp(App[None]):
 
     def open_chat(self, chat: Chat) -> None:
         self.chat = chat
-        self.draft.stop_editing()
+        self.unsent.stop_editing()
         self.composer.recall_only([entry.text for entry in chat.entries if entry.role == "user"])
         self.status.finish, self.status.used, self.status.speed = None, 0, 0
         self.history.clear()
@@ -119,7 +119,7 @@ class ChatApp(App[None]):
         self._show_state()
 
     def _show_state(self) -> None:
-        self._attached.show(self.draft.attachments)
+        self._attached.show(self.unsent.attachments)
         self.status.trimmed = self.chat.preferences.first_entry
         self.status.catch_up()
 
@@ -151,7 +151,7 @@ class ChatApp(App[None]):
             self.delete_for_good(partial(forget_cached, self.chat.cache_ids))
         text = str(error)
         if isinstance(error, ContextOverflowError):
-            detach = "/detach removes the attachments, " if self.draft.attachments else ""
+            detach = "/detach removes the attachments, " if self.unsent.attachments else ""
             text = f"{text.splitlines()[0]} Nothing was sent.\n{detach}{WAYS_TO_ROOM}"
         self.history.note(text, problem=True)
 
@@ -203,7 +203,7 @@ class ChatApp(App[None]):
                 raise StrataError("Wait for the attachment, or press Esc to drop it.") if self.attaching else still_busy
             else:
                 text = event.text[1:] if event.text.startswith("//") else event.text
-                self.answer(self.draft.entries(self.chat, text), typed=event.text)
+                self.answer(self.unsent.entries(self.chat, text), typed=event.text)
         except (StrataError, OSError) as error:
             self._report(error)
         self._show_state()
@@ -216,9 +216,9 @@ class ChatApp(App[None]):
     async def _answer(self, entries: list[Entry], typed: str | None) -> None:
         try:
             pending = await self._start(entries)
-            self.draft.stop_editing()
+            self.unsent.stop_editing()
             if typed is not None:
-                self.draft.remove(entries[-1].attachments)
+                self.unsent.remove(entries[-1].attachments)
                 typed = None  # it is in the chat now
             self._saver.save(self.chat)
             self._show_state()
@@ -255,8 +255,8 @@ class ChatApp(App[None]):
             self._pending.cancel()
         elif waiting := self.attaching or self._loading:
             waiting.abandoned = True
-        elif self.draft.is_editing:
-            self.draft.stop_editing()
+        elif self.unsent.is_editing:
+            self.unsent.stop_editing()
             self.composer.put("")
             self._show_state()
 

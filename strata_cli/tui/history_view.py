@@ -14,8 +14,8 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from strata_cli.sessions.saved_chat import Chat
-from strata_cli.tui.layout import Layout
 from strata_cli.tui.look import Line, Look
+from strata_cli.tui.message_lines import MessageLines
 from strata_cli.tui.messages import Note, ReplyView, UserView, View
 
 _KEPT_STRIPS = 256  # more than a screen has rows
@@ -26,7 +26,7 @@ class HistoryView(ScrollView, can_focus=False):
 
     def __init__(self) -> None:
         super().__init__()
-        self._messages = Layout()
+        self._messages = MessageLines()
         self._painted = LRUCache[int, tuple[Line, Strip]](_KEPT_STRIPS)
         self._look: Look | None = None
         self._follows = True  # keeps the last line in sight

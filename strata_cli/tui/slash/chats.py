@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 async def _new(app: "ChatApp", _: str) -> str | None:
     """Start a new chat with the same settings, and no attachments."""
     app.open_chat(Chat(app.chat.model, replace(app.chat.preferences, first_entry=0)))
-    if app.draft.attachments:
-        return f"No longer attached: {', '.join(file.describe() for file in app.draft.detach('all'))}."
+    if app.unsent.attachments:
+        return f"No longer attached: {', '.join(file.describe() for file in app.unsent.detach('all'))}."
     return None
 
 

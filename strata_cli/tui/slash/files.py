@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from strata_cli.base.errors import StrataError
 from strata_cli.sessions.documents import Documents, read_documents
-from strata_cli.sessions.draft import with_tokens
 from strata_cli.sessions.export import export_chat
 from strata_cli.sessions.responder import Responder
+from strata_cli.sessions.unsent import with_tokens
 from strata_cli.tui.attachment_list import numbered
 from strata_cli.tui.slash.registry import command
 from strata_cli.tui.status import AbandonedError, ScreenReporter
@@ -45,7 +45,7 @@ def _read(path: Path, responder: Responder | None, reporter: ScreenReporter) -> 
 async def _attach(app: "ChatApp", argument: str) -> str:
     """Send text files, PDFs or pictures with your next message."""
     if not argument:
-        return "\n".join(numbered(app.draft.attachments)) or "Nothing is attached. Tab completes a path after /attach."
+        return "\n".join(numbered(app.unsent.attachments)) or "Nothing is attached. Tab completes a path after /attach."
     if app.attaching:
         raise StrataError("Wait for the last /attach, or press Esc to drop it.")
     reporter = app.attaching = ScreenReporter(app.status, app)
@@ -60,7 +60,7 @@ async def _attach(app: "ChatApp", argument: str) -> str:
     files = found.attachments
     if not files:
         raise StrataError("Nothing was attached.")
-    app.draft.attach(files)
+    app.unsent.attach(files)
     what = files[0].name if len(files) == 1 else f"{len(files)} files"
     tokens = sum(file.tokens or 0 for file in files)
     cost = f", and take {tokens:,} of the context's {app.status.context:,} tokens" if tokens else ""
@@ -70,7 +70,7 @@ async def _attach(app: "ChatApp", argument: str) -> str:
 @command("detach", "[N|NAME]")
 async def _detach(app: "ChatApp", argument: str) -> str:
     """Remove one attachment from your next message, or all."""
-    return f"Removed {', '.join(file.describe() for file in app.draft.detach(argument))}."
+    return f"Removed {', '.join(file.describe() for file in app.unsent.detach(argument))}."
 
 
 @command("export", "[FILE]", _paths)

@@ -49,7 +49,7 @@ async def _edit(app: "ChatApp", argument: str) -> str | None:
         place = await app.push_screen_wait(SearchChooser("Your messages", partial(_find_questions, app.chat), search))
     if not place:
         return None
-    app.draft.edit(questions[place])
+    app.unsent.edit(questions[place])
     app.composer.put(questions[place].text)
     return f"Editing your message {place} of {len(questions)}. Enter sends it as a new version; Esc leaves it as it is."
 

@@ -10,7 +10,7 @@ from strata_cli.tui.messages import View
 _GUESSED_HEIGHT = 6  # of a message that has never been rendered. Only the scrollbar shows a wrong guess.
 
 
-class Layout:
+class MessageLines:
     def __init__(self) -> None:
         self.views: list[View] = []
         self._rendered: dict[View, list[Line]] = {}

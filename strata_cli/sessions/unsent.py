@@ -27,7 +27,7 @@ def with_tokens(files: Sequence[Attachment], responder: Responder, check_in: Cal
     return counted
 
 
-class Draft:
+class UnsentMessage:
     def __init__(self, attachments: Sequence[Attachment] = ()) -> None:
         self.attachments = list(attachments)
         self._edited: Entry | None = None  # the message that the next one replaces
@@ -56,7 +56,7 @@ class Draft:
         self.attachments = [file for file in self.attachments if file not in files]
 
     def edit(self, message: Entry) -> None:
-        """Makes the next message replace this one. Its attachments join the draft's, and can be detached."""
+        """Makes the next message replace this one. Its attachments join this one's, and can be detached."""
         self.stop_editing()
         self._edited, self.attachments = message, [*message.attachments, *self.attachments]
 
