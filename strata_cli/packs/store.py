@@ -63,6 +63,11 @@ def _own_hashes(manifest: Manifest) -> dict[str, str | None]:
     return {file.path: file.sha256 for file in manifest.files if not os.path.isabs(file.path)}
 
 
+def name_from_title(title: str) -> str:
+    """The name that a pack gets, unless it is taken."""
+    return re.sub(r"[^a-z0-9._-]+", "-", title.lower())[:96].strip("._-") or "model"
+
+
 class Store:
     def __init__(self) -> None:
         self._root = data_folder()
@@ -116,7 +121,7 @@ class Store:
         return packs
 
     def free_name(self, wish: str) -> str:
-        name = re.sub(r"[^a-z0-9._-]+", "-", wish.lower())[:96].strip("._-") or "model"
+        name = name_from_title(wish)
         choices = (f"{name[:90]}-{number}" if number > 1 else name for number in count(1))
         return next(choice for choice in choices if not os.path.lexists(self._packs / choice))
 
@@ -170,6 +175,11 @@ class Store:
         place = folder.path.rename(self._packs / name)
         delete_own(place / INVENTORY_NAME, is_inventory)
         return Pack(place, manifest)
+
+    def name_before_replacement(self, name: str) -> str | None:
+        """For a pack that `replace` renamed, the name that it had."""
+        was_replaced = any(pack.name == name and pack.manifest.replaced for pack in self.readable())
+        return name.rpartition("-old")[0] if was_replaced else None
 
     def replace(self, earlier: Pack, folder: WorkFolder, manifest: Manifest, reporter: Reporter) -> Pack:
         """Gives a pack's name to a newer one of its source. Call it while `writing`.

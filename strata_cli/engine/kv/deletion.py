@@ -36,6 +36,11 @@ def forget_pack(pack: "Pack | str") -> None:
     _forget(new_tombstone("pack", pack_tag(pack if isinstance(pack, str) else pack.name)))
 
 
+def forget_saved(name: str) -> None:
+    """Deletes the files of a pack that stays. An engine that has it loaded keeps what is in its memory."""
+    _forget(new_tombstone("pack", pack_tag(name)), tell_engines=False)
+
+
 def clean_cache() -> int:
     """Deletes every conversation. Returns the bytes of disk that this freed."""
     return _forget(new_tombstone("all"))
@@ -49,11 +54,12 @@ def expire_cache() -> None:
         delete_old_tombstones()
 
 
-def _forget(tombstone: Tombstone) -> int:
+def _forget(tombstone: Tombstone, *, tell_engines: bool = True) -> int:
     """The tombstone comes first, so that a save which begins after the files were listed sees it, and gives up."""
     try:
         try:
-            tombstone.write()
+            if tell_engines:
+                tombstone.write()
         except OSError:  # a full disk has room once the files have gone
             freed = _delete_files(tombstone)
             tombstone.write()
