@@ -17,15 +17,15 @@ from strata_cli.clients.remote import LoadingWatch
 
 
 def start_in_background(
-    pack: Path, engine: EngineOptions, server: ServerOptions, reporter: Reporter | None = None
+    model: Path, engine: EngineOptions, server: ServerOptions, reporter: Reporter | None = None
 ) -> RunningServer:
-    """Returns once it is ready for requests."""
+    """`model` is a pack's folder, or a file that has been packed. Returns once the server is ready for requests."""
     log = new_log()
     # Through the environment, where other users can't see the API key as they could on a command line.
     options = {f"STRATA_{k.upper()}": str(v) for k, v in (chosen(engine) | asdict(server)).items() if v is not None}
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "strata_cli", "serve", str(pack)],
+            [sys.executable, "-P", "-m", "strata_cli", "serve", str(model)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -35,7 +35,7 @@ def start_in_background(
         )
     try:
         with LoadingWatch(reporter or Reporter()) as watch:
-            watch.show(f"Loading {pack.name}", 0)
+            watch.show(f"Loading {model.name}", 0)
             while process.poll() is None:
                 running = next((each for each in running_servers(starting=True) if each.log == str(log)), None)
                 if running and not running.starting:

@@ -39,6 +39,7 @@ def serve(
     from strata_cli.clients.background import start_in_background
     from strata_cli.commands.loading import start_model
     from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.packs.reference import existing_path
     from strata_cli.server import run
     from strata_cli.server.packs import PackSource
 
@@ -46,11 +47,15 @@ def serve(
     warn_if_exposed(server, reporter)
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
+        file = path if model and (path := existing_path(model)) and path.is_file() else None
         if not background:
+            packs = PackSource(spec, engine, start_model, file)
+            if name := packs.file_name():
+                reporter.notice(f"The file of the pack {name} is gone, so here {spec.name} answers to that name too.")
             show_addresses(listener.getsockname()[0], listener.getsockname()[1], reporter)
-            run.serve(PackSource(spec, engine, start_model), listener, server, TerminalReporter(bars_only=True))
+            run.serve(packs, listener, server, TerminalReporter(bars_only=True))
             return
-    running = start_in_background(spec.folder, engine, server, reporter)
+    running = start_in_background(file or spec.folder, engine, server, reporter)
     print(f"Serving {running.model} at {running.url}")
     show_addresses(running.host, running.port, reporter)
     reporter.note(f"Log: {running.log}\n`strata logs -f` follows it, and `strata stop` stops the server.")

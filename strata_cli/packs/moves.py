@@ -5,7 +5,8 @@ from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.manifest import MANIFEST_NAME, Pack, PackFile
-from strata_cli.packs.store import Store
+from strata_cli.packs.shards import model_stem
+from strata_cli.packs.store import Store, name_from_title
 
 
 def _weights(pack: Pack) -> list[PackFile]:
@@ -44,3 +45,17 @@ def successor_of(name: str, store: Store) -> str | None:
     if not os.path.isabs(path) or os.path.exists(path):
         return None
     return next((other.name for other in store.readable() if _has_moved_to(pack, other)), None)
+
+
+def name_left_vacant(file: Path, pack: Pack, store: Store) -> str | None:
+    """The name that `file` would have given `pack`, if another pack holds it whose own file is nowhere to be found.
+
+    That is what a model leaves behind when it is deleted, and a new build of it is put in another folder.
+    """
+    name = name_from_title(model_stem(file.name))
+    holder = next((other for other in store.readable() if other.name == name), None)
+    if not holder or holder.manifest.architecture != pack.manifest.architecture:
+        return None
+    path = Path(_weights(holder)[0].path)
+    is_lost = path.is_absolute() and not os.path.exists(path) and not successor_of(name, store)
+    return name if is_lost and path.name == file.name else None

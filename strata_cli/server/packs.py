@@ -12,6 +12,7 @@ from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import pack_table
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.packs.manifest import MANIFEST_NAME, Manifest, Pack, read_pack
+from strata_cli.packs.moves import name_left_vacant
 from strata_cli.packs.names import UnavailableModelError, former_names, resolve_name
 from strata_cli.packs.store import Store
 from strata_cli.planning.spec import ModelSpec, model_spec
@@ -31,7 +32,8 @@ def _removed(name: str) -> UnavailableModelError:
 
 
 class PackSource:
-    def __init__(self, first: ModelSpec, options: EngineOptions, start: Start) -> None:
+    def __init__(self, first: ModelSpec, options: EngineOptions, start: Start, file: Path | None = None) -> None:
+        """`file` is the first model's, if the user named that and not a pack."""
         self.first, self._first_folder = first.name, first.folder
         self._options, self._start, self._store = options, start, Store()
         first_pack = read_pack(first.folder)
@@ -42,10 +44,17 @@ class PackSource:
         is_stored = any(pack.folder == first.folder for pack in self._store.readable())
         outside_names = () if is_stored else (first.name, str(first.folder))
         self._outside_names = {name.lower() for name in outside_names}
+        self._file = file
+
+    def file_name(self) -> str | None:
+        """A name that the first model answers to because it is its file's, though a pack with a lost file holds it."""
+        if not (self._file and _is_pack(self._first_folder)):
+            return None
+        return name_left_vacant(self._file, read_pack(self._first_folder), self._store)
 
     def names(self) -> list[str]:
         first = {self.first} if _is_pack(self._first_folder) else set()
-        return sorted((set(self._store.names()) - former_names(self._store)) | first)
+        return sorted((set(self._store.names()) - former_names(self._store) - {self.file_name() or ""}) | first)
 
     def resolve(self, text: str) -> str | None:
         plain = text.strip().lower().removesuffix(":latest")
@@ -53,6 +62,8 @@ class PackSource:
             return self.first
         if name := resolve_name(text, self._store):
             self._names_seen.add(name)
+            if name != self.first and name == plain == self.file_name():
+                return self.first
         elif plain in self._names_seen:  # its folder was deleted by hand, which leaves no record in the store
             raise _removed(plain)
         return name

@@ -84,6 +84,21 @@ def test_a_file_that_was_moved_and_served_again_still_answers_to_its_old_name(ho
         assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == ["mine-2"]
 
 
+def test_a_file_served_by_its_path_answers_to_its_own_name_only_while_that_names_pack_has_no_file(home, tiny, tmp_path):
+    for folder in ("old", "new"):
+        (tmp_path / folder).mkdir()
+    old = write_tiny(tmp_path / "old", "qwen35moe")[0].rename(tmp_path / "old/mine.gguf")
+    new = shutil.copy(tiny, tmp_path / "new/mine.gguf")
+    succeeds("pack", old)
+    with serving(new) as server:
+        assert complete(server, "mine") != "defghi"
+        old.unlink()
+        assert complete(server, "mine") == "defghi"
+        assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == ["mine-2"]
+    with serving("mine-2") as server:
+        assert str(old) in server.post("/v1/completions", model="mine", prompt="abc").json()["error"]["message"]
+
+
 def test_every_name_of_a_pack_gets_that_pack_and_one_that_has_gone_gets_no_other(packs, home, tiny):
     manifest = home / "packs/letters/pack.json"
     origin = {"source": "example/Letters-GGUF", "revision": "1" * 40, "quant": "Q8_0"}
