@@ -232,7 +232,7 @@ def test_qwen_code(user):
     }
     user.write(".qwen/settings.json", settings)
     user.reaches_the_gateway_alone("-p", PROMPT)
-    allowing = ("--allowed-tools", "run_shell_command")  # without this, -p offers the model no shell
+    allowing = ("--allowed-tools", "run_shell_command,edit,write_file")  # -p denies these, and `touch` is a write
     assert user.launch(*allowing, "--continue", "-p", PROMPT)
     system = user.write("system.json", {"permissions": {"deny": ["Bash(touch *)"]}, "proxy": user.proxy})
     assert not user.launch(*allowing, "-p", PROMPT, QWEN_CODE_SYSTEM_SETTINGS_PATH=system)
