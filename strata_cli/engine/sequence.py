@@ -51,7 +51,6 @@ class Sequence:
         sampling = with_defaults(request.sampling, model.default_sampling).within(model.plan.context)
         self._sampler = Sampler(sampling, vocabulary.size, request.prompt, model.kernels, model.samplers)
         self._answer_endings = vocabulary.endings | frozenset(request.stop_tokens)
-        self._bar_endings(is_early=request.min_tokens > 0)
 
         self._thinking = request.thinking or Thinking(None, "", ("",))
         self._wrap_up = vocabulary.encode(self._thinking.wrap_up, continuing=True)
@@ -62,16 +61,22 @@ class Sequence:
         self._closings = self._repeats = self._output = self._reasoning = self._cached = 0
         self._started_at = self._first_token_at = self._last_token_at = 0.0
         self._received_at = received_at or time.perf_counter()
+        self._bar_endings()
 
     @property
     def tokens_left(self) -> int:
         return self._cap - self._output
 
-    def _bar_endings(self, *, is_early: bool) -> None:
+    @property
+    def _endings(self) -> frozenset[int]:
+        return self._vocabulary.endings if self._reply.parser.thinking else self._answer_endings
+
+    def _bar_endings(self) -> None:
         """Until it has `min_tokens`, neither a token nor a stop string ends the reply."""
+        is_early = self._output < self.request.min_tokens
         self._reply.heeds_stops = not is_early
         if is_early:
-            self._sampler.bar(self._answer_endings)
+            self._sampler.bar(self._endings)
         else:
             self._sampler.bar(self._vocabulary.endings if self.request.ignore_eos else ())
 
@@ -113,8 +118,7 @@ class Sequence:
         self._first_token_at = self._first_token_at or self._last_token_at
         if not self.tokens_left:
             return self.finish(self._cap_reason)
-        parser = self._reply.parser
-        endings = self._vocabulary.endings if parser.thinking else self._answer_endings
+        parser, endings = self._reply.parser, self._endings
         token = self._constraint.choose(self._sampler, logits)
         if self.request.thinking and parser.thinking and token in endings and not self._closings:
             return self._close_thinking([])
@@ -162,8 +166,8 @@ class Sequence:
             if was_thinking and self._constraint.holds_whole_reply:  # the grammar never saw text after the tag
                 events = [event for event in events if isinstance(event, Reasoning)]
             self.events += events
-        if self._output == self.request.min_tokens:
-            self._bar_endings(is_early=False)
+        if self._output <= self.request.min_tokens:
+            self._bar_endings()
         if self._reply.is_over or self._constraint.finished:
             self.finish(FinishReason.END_OF_TURN)
         elif self._repeats >= MOST_REPEATS:

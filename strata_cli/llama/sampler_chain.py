@@ -19,6 +19,9 @@ PENALIZING = (Stage.PENALTIES, Stage.DRY)  # these change only the logits of tok
 _KEEPING_THE_BEST = (Stage.TOP_N_SIGMA, Stage.TOP_K, Stage.TOP_P, Stage.MIN_P)
 _RANDOM_SEED = 0xFFFFFFFF  # llama.cpp reads this one as "pick a seed"
 _REPLY_WINDOW = 2**17
+_INFILL_CANDIDATES = 100  # its time is quadratic in their number: an hour a token for a whole vocabulary
+_LEAST_DYNAMIC_TEMPERATURE = 1e-4  # nearer to 0, the logits overflow and the last candidate is taken
+_LEAST_SHARE = 1e-30  # of the best token's odds
 _MIROSTAT_SAMPLE = 100  # tokens from which version 1 estimates the distribution's shape
 
 
@@ -52,7 +55,10 @@ class VocabularySamplers:
 
     def infill(self) -> list[Handle]:
         """Empty for a model with no end token, on which it would abort."""
-        return [llama.llama_sampler_init_infill(self._vocabulary.handle)] if self._vocabulary.eos >= 0 else []
+        if self._vocabulary.eos < 0:
+            return []
+        cut = llama.llama_sampler_init_top_k(_INFILL_CANDIDATES)
+        return [cut, llama.llama_sampler_init_infill(self._vocabulary.handle)]
 
 
 def _penalizes_repeats(sampling: Sampling) -> bool:
@@ -123,24 +129,30 @@ class ChainPlan:
 
     def _stage(self, stage: Stage, prompt: Sequence[int], seed: int) -> list[Handle]:
         asked, keep = self._sampling, max(self._sampling.min_keep, 1)
-        spread = 0 if asked.mirostat else asked.dynatemp_range
-        temperature = max(asked.temperature or 0, 1e-6)
         makers: dict[Stage, Callable[[], list[Handle]]] = {
             Stage.PENALTIES: lambda: self._penalties(prompt),
             Stage.DRY: lambda: self._cloned_dry(prompt),
             Stage.TOP_N_SIGMA: lambda: [llama.llama_sampler_init_top_n_sigma(asked.top_n_sigma)],
             Stage.TOP_K: lambda: [llama.llama_sampler_init_top_k(self._top_k)],
-            Stage.TYPICAL_P: lambda: [llama.llama_sampler_init_typical(asked.typical_p, keep)],
+            Stage.TYPICAL_P: lambda: [
+                llama.llama_sampler_init_min_p(_LEAST_SHARE, 1),  # a token with odds of 0 would make the entropy NaN
+                llama.llama_sampler_init_typical(asked.typical_p, keep),
+            ],
             Stage.TOP_P: lambda: [llama.llama_sampler_init_top_p(asked.top_p, keep)],
             Stage.MIN_P: lambda: [llama.llama_sampler_init_min_p(asked.min_p, keep)],
             Stage.XTC: lambda: [llama.llama_sampler_init_xtc(asked.xtc_probability, asked.xtc_threshold, keep, seed)],
-            Stage.TEMPERATURE: lambda: [
-                llama.llama_sampler_init_temp_ext(temperature, spread, asked.dynatemp_exponent)
-            ],
+            Stage.TEMPERATURE: self._temperature,
             Stage.INFILL: lambda: self._made.infill() if self._made else [],
             Stage.ADAPTIVE_P: list,  # it picks the token, so it goes at the end wherever it is listed
         }
         return makers[stage]()
+
+    def _temperature(self) -> list[Handle]:
+        asked, centre = self._sampling, self._sampling.temperature or 0
+        if asked.mirostat or not asked.dynatemp_range:
+            return [llama.llama_sampler_init_temp(max(centre, 1e-6))]
+        low, high = (max(centre + sign * asked.dynatemp_range, _LEAST_DYNAMIC_TEMPERATURE) for sign in (-1, 1))
+        return [llama.llama_sampler_init_temp_ext((low + high) / 2, (high - low) / 2, asked.dynatemp_exponent)]
 
     def _end(self, seed: int) -> list[Handle]:
         """What picks the token."""

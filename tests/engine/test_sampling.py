@@ -73,6 +73,24 @@ def test_mirostat_follows_its_target(throw, version):
     assert 100 < throw(mirostat=version, mirostat_tau=8).count("a") < 300
 
 
+def test_a_sampler_that_leaves_dead_candidates_does_not_upset_typical_p(throw):
+    assert set(throw(typical_p=0.5, top_n_sigma=5)) == set(throw(typical_p=0.5)) == set("abc")
+
+
+def test_a_dynamic_temperature_near_zero_picks_the_best(throw):
+    for exponent in (5, 20, 50, 100):
+        assert throw(20, dynatemp_range=1, dynatemp_exponent=exponent, logit_bias={ord("a"): 12}) == "a" * 20
+
+
+def test_infill_never_gets_the_whole_vocabulary(model):
+    from strata_cli.llama.library import llama
+
+    samplers = model.samplers.infill()
+    assert [llama.llama_sampler_name(each) for each in samplers] == [b"top-k", b"infill"]
+    for each in samplers:
+        llama.llama_sampler_free(each)
+
+
 def test_adaptive_p_prefers_tokens_whose_odds_are_near_its_target(throw):
     counts = Counter(throw(adaptive_target=0.05, min_p=0.01))
     assert counts["e"] > counts["a"]
