@@ -12,7 +12,7 @@ from strata_cli.chat.conversation import Turn
 from strata_cli.chat.prompt.landmarks import find_landmarks
 from strata_cli.chat.prompt.placeholders import prepare_turn
 from strata_cli.chat.prompt.prompter import Prompter
-from strata_cli.chat.prompt.template import PLAIN_TEMPLATE, Template
+from strata_cli.chat.prompt.template import PLAIN_TEMPLATE, Template, template_in
 from strata_cli.chat.prompt.tool_names import with_writable_names
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
@@ -31,7 +31,7 @@ def find_model(reference: str | None, options: EngineOptions, reporter: Reporter
 
 def template_source(spec: ModelSpec, reporter: Reporter) -> str:
     if spec.options.chat_template:
-        return read_text(spec.options.chat_template, _MAX_TEMPLATE_BYTES)
+        return template_in(read_text(spec.options.chat_template, _MAX_TEMPLATE_BYTES))
     source = spec.shards.header.metadata.get("tokenizer.chat_template")
     if isinstance(source, str) and source:
         return source
@@ -42,7 +42,7 @@ def template_source(spec: ModelSpec, reporter: Reporter) -> str:
 class ChatModel:
     def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
         self.template_source = source = template_source(spec, reporter)
-        Template(source, "", "")  # a broken one is refused before the wait for the model
+        Template(source, "", "").check_shows_messages()  # before the wait for the model
         self.name = spec.name
         self.engine = Engine(spec, reporter)
         info = self.engine.info

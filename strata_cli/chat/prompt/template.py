@@ -9,7 +9,7 @@ import jinja2
 
 from strata_cli.base.cancellation import stop_if_cancelled
 from strata_cli.base.errors import RequestError, StrataError
-from strata_cli.base.json_values import Json
+from strata_cli.base.json_values import Json, parse_json
 from strata_cli.chat.conversation import EFFORTS
 from strata_cli.chat.prompt.sandbox import compile_template
 
@@ -50,6 +50,25 @@ _ROUND_TRIP = [_USER, *_exchange(PROBE_ARGUMENTS)]
 _PROBE_VALUE = str(PROBE_ARGUMENTS["key"])
 
 
+def _with_parts(message: Json) -> Json:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def template_in(text: str) -> str:
+    """The text itself, or the template that it holds if it is a chat_template.json or a tokenizer_config.json."""
+    saved = parse_json(text)
+    if not isinstance(saved, dict):
+        return text
+    found = saved.get("chat_template")
+    if isinstance(found, list):  # several, by name
+        named = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
+        found = next(named, {}).get("template")
+    if not isinstance(found, str):
+        raise StrataError("The chat template is JSON, with no default chat_template in it.\nPass a .jinja file.")
+    return found
+
+
 class Template:
     def __init__(self, source: str, bos_text: str, eos_text: str) -> None:
         self.source = source
@@ -65,8 +84,25 @@ class Template:
             raise StrataError(
                 "The chat template is empty.\nPass a working one with --chat-template, or leave that out."
             )
+        self._wants_parts = False
+        if "probe-user" not in self._try([_USER]):  # some vision models' templates read only a list of parts
+            self._wants_parts = "probe-user" in self._try([_with_parts(_USER)])
+
+    def check_shows_messages(self) -> None:
+        """One that raises an error for the probe is let through: it will give each request its own reason."""
+        try:
+            prompt = self.render([dict(_USER)], {})
+        except RequestError:
+            return
+        if "probe-user" not in prompt:
+            raise StrataError(
+                f"The chat template leaves the user's message out of the prompt. It begins {self.source[:40]!r}.\n"
+                "Pass a Jinja template with --chat-template."
+            )
 
     def render(self, messages: list[Json], arguments: Mapping[str, Any]) -> str:
+        if self._wants_parts:
+            messages = list(map(_with_parts, messages))
         pieces, size = [], 0
         try:
             for piece in self._template.generate({**arguments, "messages": messages, "add_generation_prompt": True}):

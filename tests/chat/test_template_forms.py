@@ -1,0 +1,33 @@
+"""Templates as they are really saved. Each shows the user's message, or is refused."""
+
+import json
+
+import pytest
+
+from strata_cli.base.errors import StrataError
+from strata_cli.chat.prompt.template import Template, template_in
+from tests.support.tiny import CHATML
+
+PARTS = "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+
+
+def test_a_template_that_reads_only_parts_gets_every_message_as_parts():
+    template = Template(PARTS, "", "")
+    template.check_shows_messages()
+    messages = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant")]
+    assert template.render(messages, {}) == "[system]SYSTEM[user]USER[assistant]ASSISTANT" and template.takes_system
+
+
+@pytest.mark.parametrize("source", ["chatml", "<!DOCTYPE html><html>Loading</html>", "{# a comment #}"])
+def test_one_that_shows_no_message_is_refused(source):
+    with pytest.raises(StrataError, match="leaves the user's message out"):
+        Template(source, "", "").check_shows_messages()
+
+
+def test_one_that_is_saved_in_json_is_taken_out():
+    several = [{"name": "rag", "template": "other"}, {"name": "default", "template": CHATML}]
+    for text in (CHATML, json.dumps({"chat_template": CHATML}), json.dumps({"chat_template": several})):
+        assert template_in(text) == CHATML
+    for saved in ({"model_max_length": 8}, {"chat_template": several[:1]}):
+        with pytest.raises(StrataError, match="is JSON"):
+            template_in(json.dumps(saved))
