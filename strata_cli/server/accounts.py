@@ -73,6 +73,10 @@ def _is_between(local: Address | tuple[()], remote: Address | tuple[()], client:
     return (_plain(local[0]), _plain(remote[0])) == (client[0], server[0])
 
 
+def _account_of_its_own() -> str:
+    return f"connection:{secrets.token_hex(16)}"
+
+
 def _account_of_process(pid: int) -> str:
     process = psutil.Process(pid)
     try:
@@ -90,7 +94,7 @@ def _account_among_visible_processes(client: Address, server: Address) -> str:
             sockets = psutil.Process(pid).net_connections("tcp")
             if any(_is_between(each.laddr, each.raddr, client, server) for each in sockets):
                 return _account_of_process(pid)
-    return f"connection:{secrets.token_hex(16)}"
+    return _account_of_its_own()
 
 
 def account_by_process(client: Address, server: Address) -> str:
@@ -109,8 +113,8 @@ def account_by_process(client: Address, server: Address) -> str:
 @cache
 def _warn_once() -> None:
     log.warning(
-        "The system doesn't say which account a client belongs to. Such clients share cached conversations with each "
-        "other, and with nobody else. --api-key keeps strangers out."
+        "The system doesn't say which account a client belongs to, so its cached conversations serve only that one "
+        "connection. With --api-key, all clients that have the key share the cache."
     )
 
 
@@ -125,4 +129,5 @@ def account_of(client: Address, server: Address) -> str:
         account = account_by_process(client, server)
     if account == UNKNOWN:
         _warn_once()
+        return _account_of_its_own()
     return account

@@ -84,19 +84,19 @@ def test_where_other_users_sockets_are_hidden_the_owner_is_still_found_and_no_tw
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it hides Linux's table of sockets")
-def test_where_the_system_does_not_say_clients_keep_their_reuse_apart_from_the_owners(monkeypatch):
+def test_where_the_system_does_not_say_each_connection_is_an_account_of_its_own(monkeypatch):
     monkeypatch.setattr(accounts, "_SOCKET_TABLES", ())
     with connection() as (_, first), connection() as (_, second):
-        assert account_of(*first) == account_of(*second) == UNKNOWN
+        assert len({OWNER, account_of(*first), account_of(*second)}) == 3
 
 
 def post_on_every_route(client):
     claimed = replace(turn("Hello"), cache_scope=CacheScope(account="claimed", chat="7"))
     client.post(TURN_ROUTE, content=dump_turn("scripted", claimed)).raise_for_status()
     for path in ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"):
-        body = {"messages": HELLO, "input": "Hello", "prompt": "Hello"}
-        if path == "/v1/responses":
-            del body["prompt"]
+        body = {"/v1/completions": {"prompt": "Hello"}, "/v1/responses": {"input": "Hello"}}.get(
+            path, {"messages": HELLO}
+        )
         client.post(path, content=json.dumps(body), headers={"x-forwarded-for": "192.0.2.7"}).raise_for_status()
 
 
