@@ -88,18 +88,18 @@ def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.
 def remove(name: str) -> None:
     """Remove a pack, its cached conversations, and the files that Strata made for it. Your own files stay."""
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.engine.kv.deletion import forget_pack, forget_saved
+    from strata_cli.engine.kv.deletion import forget_name, forget_pack
     from strata_cli.packs.names import require_name
     from strata_cli.packs.store import Store
 
     store, reporter = Store(), TerminalReporter()
     name = require_name(name, store)
-    earlier_name = store.name_before_replacement(name)
+    earlier_name = next((pack.manifest.replaced for pack in store.readable() if pack.name == name), "")
     for path in store.remove(name, reporter):
         reporter.notice(f"Left {path}, which Strata didn't make, or which has been changed since.")
     forget_pack(name)
     if earlier_name:  # its conversations were saved under that name
-        forget_saved(earlier_name)
+        forget_name(earlier_name)
     print(f"Removed {name}.")
 
 

@@ -176,11 +176,6 @@ class Store:
         delete_own(place / INVENTORY_NAME, is_inventory)
         return Pack(place, manifest)
 
-    def name_before_replacement(self, name: str) -> str | None:
-        """For a pack that `replace` renamed, the name that it had."""
-        was_replaced = any(pack.name == name and pack.manifest.replaced for pack in self.readable())
-        return name.rpartition("-old")[0] if was_replaced else None
-
     def replace(self, earlier: Pack, folder: WorkFolder, manifest: Manifest, reporter: Reporter) -> Pack:
         """Gives a pack's name to a newer one of its source. Call it while `writing`.
 
@@ -200,7 +195,7 @@ class Store:
                 "Run `strata stop`, close any chat that uses it, and try again."
             ) from None
         packed = (place / MANIFEST_NAME).stat()
-        earlier.manifest.model_copy(update={"replaced": True}).save(place)
+        earlier.manifest.model_copy(update={"replaced": earlier.name}).save(place)
         os.utime(place / MANIFEST_NAME, ns=(packed.st_atime_ns, packed.st_mtime_ns))  # `is_untouched` goes by it
         pack = self.publish(folder, earlier.name, manifest)
         reporter.notice(

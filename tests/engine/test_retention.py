@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from strata_cli.engine.kv import file_format
-from strata_cli.engine.kv.deletion import clean_cache, expire_cache, forget_chat, forget_pack, forget_saved
+from strata_cli.engine.kv.deletion import clean_cache, expire_cache, forget_chat, forget_name, forget_pack
 from strata_cli.engine.kv.folder import cache_folder
 from strata_cli.engine.kv.prefix import pack_tokens
 from strata_cli.engine.retention import Retention
@@ -72,13 +72,13 @@ def test_accounts_and_salts_share_nothing_and_one_accounts_chats_do(rewinds, sou
     assert (second.cached, second.reuse.source) == (300, source)
 
 
-def test_deleting_a_packs_saved_files_leaves_its_engine_free_to_save_others():
+def test_deleting_what_was_cached_under_a_name_leaves_its_engine_free_to_save_others():
     engine = Engine()
     engine.chat(SECRET)
     engine.save()
-    forget_saved("pack")
-    assert not is_on_disk(SECRET)
+    forget_name("pack")
     engine.tidy()
+    assert not is_on_disk(SECRET) and not engine.holds(SECRET)
     engine.chat(text(1))
     engine.save()
     assert is_on_disk(text(1))

@@ -36,9 +36,9 @@ def forget_pack(pack: "Pack | str") -> None:
     _forget(new_tombstone("pack", pack_tag(pack if isinstance(pack, str) else pack.name)))
 
 
-def forget_saved(name: str) -> None:
-    """Deletes the files of a pack that stays. An engine that has it loaded keeps what is in its memory."""
-    _forget(new_tombstone("pack", pack_tag(name)), tell_engines=False)
+def forget_name(name: str) -> None:
+    """Deletes the conversations that were cached under a pack's name. The pack that has it now may save others."""
+    _forget(new_tombstone("name", pack_tag(name)))
 
 
 def clean_cache() -> int:
@@ -54,12 +54,11 @@ def expire_cache() -> None:
         delete_old_tombstones()
 
 
-def _forget(tombstone: Tombstone, *, tell_engines: bool = True) -> int:
+def _forget(tombstone: Tombstone) -> int:
     """The tombstone comes first, so that a save which begins after the files were listed sees it, and gives up."""
     try:
         try:
-            if tell_engines:
-                tombstone.write()
+            tombstone.write()
         except OSError:  # a full disk has room once the files have gone
             freed = _delete_files(tombstone)
             tombstone.write()

@@ -17,9 +17,9 @@ from typing import Literal
 from strata_cli.base.folders import data_folder
 from strata_cli.engine.kv.folder import LIFETIME, list_names
 
-Kind = Literal["chat", "pack", "all"]
+Kind = Literal["chat", "pack", "name", "all"]  # "name" is like "pack", but a pack of that name stays in use
 
-_NAME = re.compile(r"v1-(chat|pack|all)-([0-9a-f]{16}|)-[0-9a-f]{16}\.deleted")
+_NAME = re.compile(r"v1-(chat|pack|name|all)-([0-9a-f]{16}|)-[0-9a-f]{16}\.deleted")
 
 
 def tombstone_folder() -> Path:
@@ -37,7 +37,7 @@ class Tombstone:
 
     def covers(self, pack: str | None, chat: str | None) -> bool:
         """Takes a conversation's tags. One from version 1 has none, and so might be the one that was deleted."""
-        tag = pack if self.kind == "pack" else chat
+        tag = chat if self.kind == "chat" else pack
         return self.kind == "all" or tag in (None, self.tag)
 
     def write(self) -> None:
