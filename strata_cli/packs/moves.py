@@ -47,11 +47,13 @@ def successor_of(name: str, store: Store) -> str | None:
     return next((other.name for other in store.readable() if _has_moved_to(pack, other)), None)
 
 
-def name_left_vacant(file: Path, pack: Pack, store: Store) -> str | None:
+def name_left_vacant(file: Path | None, pack: Pack, store: Store) -> str | None:
     """The name that `file` would have given `pack`, if another pack holds it whose own file is nowhere to be found.
 
     That is what a model leaves behind when it is deleted, and a new build of it is put in another folder.
     """
+    if not file:
+        return None
     name = name_from_title(model_stem(file.name))
     holder = next((other for other in store.readable() if other.name == name), None)
     if not holder or holder.manifest.architecture != pack.manifest.architecture:

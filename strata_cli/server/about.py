@@ -73,7 +73,7 @@ class About:
 
     async def models(self, request: Request) -> Response:
         current = await self._record(request)
-        if request.path_params:
+        if request.path_params.get("name"):
             return JSONResponse(self._entry(await self._service.resolve(request.path_params["name"]) or current.name))
         names = await asyncio.to_thread(self._host.names)
         first, last = (names[0], names[-1]) if names else (None, None)

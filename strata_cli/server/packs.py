@@ -44,17 +44,18 @@ class PackSource:
         is_stored = any(pack.folder == first.folder for pack in self._store.readable())
         outside_names = () if is_stored else (first.name, str(first.folder))
         self._outside_names = {name.lower() for name in outside_names}
-        self._file = file
+        self._file, self._file_name = file, name_left_vacant(file, first_pack, self._store)
 
-    def file_name(self) -> str | None:
-        """A name that the first model answers to because it is its file's, though a pack with a lost file holds it."""
-        if not (self._file and _is_pack(self._first_folder)):
-            return None
-        return name_left_vacant(self._file, read_pack(self._first_folder), self._store)
+    def _takes_over(self, name: str) -> bool:
+        """Whether the first model answers to this name, as it is its file's. That ends if the lost file is back."""
+        if name != self._file_name or not _is_pack(self._first_folder):
+            return False
+        return name == name_left_vacant(self._file, read_pack(self._first_folder), self._store)
 
     def names(self) -> list[str]:
         first = {self.first} if _is_pack(self._first_folder) else set()
-        return sorted((set(self._store.names()) - former_names(self._store) - {self.file_name() or ""}) | first)
+        others = set(self._store.names()) - former_names(self._store)
+        return sorted({name for name in others if not self._takes_over(name)} | first)
 
     def resolve(self, text: str) -> str | None:
         plain = text.strip().lower().removesuffix(":latest")
@@ -62,7 +63,7 @@ class PackSource:
             return self.first
         if name := resolve_name(text, self._store):
             self._names_seen.add(name)
-            if name != self.first and name == plain == self.file_name():
+            if name == plain and self._takes_over(name):
                 return self.first
         elif plain in self._names_seen:  # its folder was deleted by hand, which leaves no record in the store
             raise _removed(plain)

@@ -118,7 +118,14 @@ def answering(host: Host, listener: socket.socket, options: ServerOptions) -> It
         thread.join()
 
 
-def serve(source: ModelSource, listener: socket.socket, options: ServerOptions, terminal: Reporter) -> None:
+def serve(
+    source: ModelSource,
+    listener: socket.socket,
+    options: ServerOptions,
+    terminal: Reporter,
+    *,
+    saves_conversations: bool,
+) -> None:
     """Models are loaded on this thread, where a signal can interrupt that, and /health answers meanwhile."""
 
     def announce(record: ModelRecord) -> None:
@@ -137,6 +144,7 @@ def serve(source: ModelSource, listener: socket.socket, options: ServerOptions, 
     _allow_many_connections()
     with answering(host, listener, options) as url:
         server = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
+        server = replace(server, host=listener.getsockname()[0], saves_conversations=saves_conversations)
         with registered(server) as update:
             try:
                 host.run(announce)

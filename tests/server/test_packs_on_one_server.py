@@ -11,6 +11,7 @@ import pytest
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
+from strata_cli.base.text import format_size
 from strata_cli.clients.registry import running_servers
 from strata_cli.clients.remote import load_model
 from strata_cli.llama.parent.isolated import quantize
@@ -92,9 +93,15 @@ def test_a_file_served_by_its_path_answers_to_its_own_name_only_while_that_names
     succeeds("pack", old)
     with serving(new) as server:
         assert complete(server, "mine") != "defghi"
-        old.unlink()
+        away = old.rename(tmp_path / "away")
+        assert complete(server, "mine-2") == "defghi"
+        assert server.post("/v1/completions", model="mine", prompt="abc").status_code == 400, "nobody was told"
+    with serving(new) as server:
         assert complete(server, "mine") == "defghi"
         assert [entry["id"] for entry in server.http.get("/v1/models").json()["data"]] == ["mine-2"]
+        away.rename(old)
+        assert complete(server, "mine") != "defghi"
+    old.unlink()
     with serving("mine-2") as server:
         assert str(old) in server.post("/v1/completions", model="mine", prompt="abc").json()["error"]["message"]
 
@@ -139,7 +146,11 @@ def test_show_describes_a_pack_and_clean_counts_what_it_deletes(packs, home):
     facts = ("qwen35moe,", "experts a layer", "hybrid", "million parameters", "Q8_0", "trained for", "Format:", "RAM: ")
     assert [fact for fact in (*facts, "temperature 0.25 (your settings)") if fact not in shown] == []
     assert "no pack called" in fails("models", "show", "nothing")
-    (home / "prefix-cache/a").mkdir(parents=True)
-    (home / "prefix-cache/a/saved").write_bytes(bytes(5000))
-    assert "5 kB" in succeeds("models", "clean").stdout and not (home / "prefix-cache").exists()
+    with serving("letters", "--disk-cache-gib", 1) as server:
+        assert server.record.saves_conversations
+        server.ok("/v1/completions", prompt="abcdefghij" * 60, max_tokens=1)
+        succeeds("stop")
+    [saved] = (home / "prefix-cache").glob("*.kv")
+    size = format_size(saved.stat().st_size)
+    assert size in succeeds("models", "clean").stdout and not saved.exists()
     assert json.loads((home / "packs/letters/pack.json").read_text())["files"]
