@@ -218,8 +218,11 @@ def test_figures_that_were_not_counted_are_absent(tiny):
     assert finish.experts.gpu is None and finish.expert_hit_rate is None and finish.experts.ram == 0
 
 
-@pytest.mark.parametrize(("stored", "kept"), [('{"format": 2}', True), ("{damaged", False)])
-def test_a_newer_profile_is_left_alone_and_a_damaged_one_replaced(home, tiny, stored, kept):
+@pytest.mark.parametrize(
+    ("stored", "kept"),
+    [('{"format": 2}', True), ("my notes", True), ('{"format": 1, "model": "x", "counts": [[3', False)],
+)
+def test_a_newer_profile_and_a_users_file_are_left_alone_and_a_damaged_profile_replaced(home, tiny, stored, kept):
     spec = spec_of(tiny)
     spec.profile.write_text(stored)
     with load(tiny, ram_budget_gib=0.9 * spec.shape.expert_bytes / GIB) as model:
