@@ -179,7 +179,7 @@ def test_pictures_do_not_count_against_the_limit_on_text(model, monkeypatch):
 def test_the_monitor_lists_requests_that_run_wait_and_were_refused_and_none_of_their_text(model):
     async def screen(url):
         app = MonitorApp(RunningServer(0, url, "scripted", 0, 0, False, None, None))
-        async with app.run_test(size=(100, 40)) as pilot:
+        async with asyncio.timeout(60), app.run_test(size=(100, 40)) as pilot:
             while "refused" not in (shown := app.export_screenshot()):
                 await pilot.pause(0.05)
         return shown.replace("&#160;", " ")

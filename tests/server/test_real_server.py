@@ -277,9 +277,7 @@ def test_after_a_crash_no_orphan_is_left_and_no_stranger_is_signalled(home, tiny
 
 @pytest.mark.slow
 def test_a_background_start_that_fails_gives_the_reason_and_a_public_address_a_warning(home, tiny):
-    result = strata("serve", tiny, "--background", "--port", 0, "--host", "0.0.0.0", "--max-context", 10**6)
-    assert (
-        result.returncode == 1
-        and "Error: --max-context 1,000,000 is past" in result.stderr
-        and "set --api-key" in result.stderr
-    )
+    public = ("--host", "0.0.0.0", "--no-api-key")
+    result = strata("serve", tiny, "--background", "--port", 0, *public, "--max-context", 10**6)
+    assert result.returncode == 1 and "Error: --max-context 1,000,000 is past" in result.stderr
+    assert "it has no key" in " ".join(result.stderr.split())

@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import httpx2
@@ -28,6 +28,7 @@ from tests.support.tiny import CHATML
 class _Plan:
     context: int = 100_000
     sequences: int = 1
+    places: dict = field(default_factory=dict)
 
 
 class ScriptedEngine:
