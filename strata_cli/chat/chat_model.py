@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from strata_cli.base.errors import ContextOverflowError
+from strata_cli.base.errors import ContextOverflowError, RequestError
 from strata_cli.base.files import read_text
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
@@ -19,6 +19,7 @@ from strata_cli.engine.types.request import Request
 from strata_cli.llama.parent.isolated import quantize
 from strata_cli.llama.parent.sizing import best_size
 from strata_cli.packs.packer import Packer
+from strata_cli.packs.roles import is_diffusion
 from strata_cli.planning.spec import ModelSpec, model_spec
 
 _MAX_TEMPLATE_BYTES = 2**20
@@ -40,10 +41,15 @@ def template_source(spec: ModelSpec, reporter: Reporter) -> str:
 
 
 class ChatModel:
+    _why_no_chat = ""
+
     def __init__(self, spec: ModelSpec, reporter: Reporter) -> None:
         self.template_source = source = template_source(spec, reporter)
         Template(source, "", "").check_shows_messages()  # before the wait for the model
         self.name = spec.name
+        if is_diffusion(spec.shards.header):
+            self._why_no_chat = f"{spec.name} is a diffusion model, and Strata has no diffusion sampler."
+            reporter.notice(f"{self._why_no_chat} It can't chat, and its completions are good only for timing it.")
         self.engine = Engine(spec, reporter)
         info = self.engine.info
         try:
@@ -63,6 +69,8 @@ class ChatModel:
 
     def prepare(self, turn: Turn) -> Request:
         """Raises RequestError if the turn can't be run."""
+        if self._why_no_chat:
+            raise RequestError(f"{self._why_no_chat}\nName a chat model.")
         turn = self._as_seen(turn)
         prompt = self.prompter.prompt(turn)
         landmarks = find_landmarks(turn, prompt.parts, lambda tagged: self.prompter.prompt(tagged).parts)

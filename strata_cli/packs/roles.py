@@ -8,6 +8,7 @@ from strata_cli.packs.header import Header
 PackRole = Literal["chat", "embedding", "reranking"]
 
 _ENCODERS = ("gemma-embedding", "gemma-embedding2", "llama-embed", "t5encoder")  # and every kind of BERT
+_DIFFUSION = ("dream", "llada", "llada-moe", "rnd1")
 _EMBEDDING_POOLING = (1, 2, 3)  # llama.cpp's mean, first token and last token
 _RANK_POOLING = 4
 
@@ -22,9 +23,6 @@ _BY_ARCHITECTURE = {
     "controlvector": f"a control vector, not a model.\n{_PASS_THE_MODEL}",
     "wavtokenizer-dec": "an audio decoder, which can't generate text.\nPass a chat model.",
     "t5": "an encoder-decoder model, which Strata can't run.\nPass a chat model.",
-    **dict.fromkeys(
-        ("dream", "llada", "llada-moe", "rnd1"), "a diffusion model, which Strata can't run.\nPass a chat model."
-    ),
 }
 
 
@@ -35,6 +33,11 @@ def why_unusable(header: Header) -> str | None:
     return _BY_TYPE.get(str(header.metadata.get("general.type"))) or _BY_ARCHITECTURE.get(header.architecture)
 
 
+def is_diffusion(header: Header) -> bool:
+    """Such a model fills in masked tokens, and keeps no memory from one batch to the next."""
+    return header.architecture in _DIFFUSION
+
+
 def role_of(headers: Sequence[Header]) -> PackRole:
     header = headers[0]
     pooling = header.number("{}.pooling_type")
@@ -42,7 +45,7 @@ def role_of(headers: Sequence[Header]) -> PackRole:
     if pooling == _RANK_POOLING or any(t.name == "cls.output.weight" for each in headers for t in each.tensors):
         return "reranking"
     is_encoder = "bert" in header.architecture or header.architecture in _ENCODERS
-    is_causal = header.metadata.get(f"{header.architecture}.attention.causal", True)
+    is_causal = header.metadata.get(f"{header.architecture}.attention.causal", True) or is_diffusion(header)
     if is_encoder or pooling in _EMBEDDING_POOLING or not is_causal:
         return "embedding"
     return "chat"

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from strata_cli.base.errors import StrataError
+from strata_cli.base.errors import RequestError, StrataError
 from strata_cli.engine.speculative.policy import DraftPolicy
+from strata_cli.packs import roles
 from strata_cli.planning.plan import DISK, RAM, Part
 from tests.support.engines import assert_same_until_a_near_tie, complete, load, run, spec_of, turn
 from tests.support.logits import logits_of
@@ -94,3 +95,11 @@ def test_a_wrong_head_is_refused(tmp_path, smol):
         load(path, mtp=smol)
     with pytest.raises(StrataError, match="another model"):
         load(smol, mtp=head)
+
+
+def test_a_diffusion_model_loads_and_refuses_to_chat(tiny, monkeypatch):
+    monkeypatch.setattr(roles, "_DIFFUSION", ("qwen35moe",))
+    with load(tiny) as model:
+        assert complete(model, "abc", max_tokens=3).finish.output_tokens == 3
+        with pytest.raises(RequestError, match="is a diffusion model"):
+            model.prepare(turn("Hello"))
