@@ -18,6 +18,15 @@ def test_a_template_that_reads_only_parts_gets_every_message_as_parts():
     assert template.render(messages, {}) == "[system]SYSTEM[user]USER[assistant]ASSISTANT" and template.takes_system
 
 
+def test_only_the_roles_that_need_parts_get_them():
+    user = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}" + user + "{% else %}<{{ m.content }}>{% endif %}{% endfor %}"
+    )
+    messages = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+    assert Template(source, "", "").render(messages, {}) == "<system>user<assistant>"
+
+
 @pytest.mark.parametrize("source", ["chatml", "<!DOCTYPE html><html>Loading</html>", "{# a comment #}"])
 def test_one_that_shows_no_message_is_refused(source):
     with pytest.raises(StrataError, match="leaves the user's message out"):
@@ -26,8 +35,9 @@ def test_one_that_shows_no_message_is_refused(source):
 
 def test_one_that_is_saved_in_json_is_taken_out():
     several = [{"name": "rag", "template": "other"}, {"name": "default", "template": CHATML}]
-    for text in (CHATML, json.dumps({"chat_template": CHATML}), json.dumps({"chat_template": several})):
-        assert template_in(text) == CHATML
+    assert template_in(CHATML) == CHATML
+    for saved in (CHATML, several, {"chat_template": CHATML}, {"chat_template": several}):
+        assert template_in(json.dumps(saved)) == CHATML
     for saved in ({"model_max_length": 8}, {"chat_template": several[:1]}):
         with pytest.raises(StrataError, match="is JSON"):
             template_in(json.dumps(saved))

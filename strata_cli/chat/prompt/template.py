@@ -50,17 +50,22 @@ _ROUND_TRIP = [_USER, *_exchange(PROBE_ARGUMENTS)]
 _PROBE_VALUE = str(PROBE_ARGUMENTS["key"])
 
 
-def _with_parts(message: Json) -> Json:
-    content = message.get("content")
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+def _with_parts(messages: list[Json], roles: set[str]) -> list[Json]:
+    """Gives the text of these roles' messages as a list of one part."""
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if message["role"] in roles and isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 def template_in(text: str) -> str:
     """The text itself, or the template that it holds if it is a chat_template.json or a tokenizer_config.json."""
     saved = parse_json(text)
-    if not isinstance(saved, dict):
+    if not isinstance(saved, dict | list | str):
         return text
-    found = saved.get("chat_template")
+    found = saved.get("chat_template") if isinstance(saved, dict) else saved
     if isinstance(found, list):  # several, by name
         named = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
         found = next(named, {}).get("template")
@@ -84,9 +89,16 @@ class Template:
             raise StrataError(
                 "The chat template is empty.\nPass a working one with --chat-template, or leave that out."
             )
-        self._wants_parts = False
-        if "probe-user" not in self._try([_USER]):  # some vision models' templates read only a list of parts
-            self._wants_parts = "probe-user" in self._try([_with_parts(_USER)])
+        self._roles_with_parts: set[str] = set()
+        if self._needs_parts([_USER], "user"):  # as some vision models' templates do
+            self._roles_with_parts.add("user")
+            histories = {"system": [_SYSTEM, _USER], "assistant": [_USER, _ASSISTANT, _USER], "tool": _ROUND_TRIP}
+            self._roles_with_parts |= {role for role, history in histories.items() if self._needs_parts(history, role)}
+
+    def _needs_parts(self, history: list[Json], role: str) -> bool:
+        """Whether the role's text is shown only if it is given as a list of parts."""
+        text = next(message["content"] for message in history if message["role"] == role)
+        return text not in self._try(history) and text in self._try(_with_parts(history, {role}))
 
     def check_shows_messages(self) -> None:
         """One that raises an error for the probe is let through: it will give each request its own reason."""
@@ -101,8 +113,8 @@ class Template:
             )
 
     def render(self, messages: list[Json], arguments: Mapping[str, Any]) -> str:
-        if self._wants_parts:
-            messages = list(map(_with_parts, messages))
+        if self._roles_with_parts:
+            messages = _with_parts(messages, self._roles_with_parts)
         pieces, size = [], 0
         try:
             for piece in self._template.generate({**arguments, "messages": messages, "add_generation_prompt": True}):
