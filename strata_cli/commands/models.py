@@ -94,7 +94,7 @@ def remove(name: str) -> None:
 
     store, reporter = Store(), TerminalReporter()
     name = require_name(name, store)
-    earlier_name = next((pack.manifest.replaced for pack in store.readable() if pack.name == name), "")
+    earlier_name = next((pack.manifest.earlier_name for pack in store.readable() if pack.name == name), "")
     for path in store.remove(name, reporter):
         reporter.notice(f"Left {path}, which Strata didn't make, or which has been changed since.")
     forget_pack(name)

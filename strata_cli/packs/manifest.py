@@ -65,7 +65,8 @@ class Manifest(BaseModel, frozen=True):
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
     with_companions: bool = False  # the source's folder was asked for, with any projector and head that it holds
-    replaced: str = ""  # the name that it had, if its source changed and a newer pack took that
+    replaced: bool = False  # its source changed, and a newer pack has taken its name
+    earlier_name: str = ""  # the name that was taken
     architecture: str
     role: PackRole = "chat"
     files: tuple[PackFile, ...]

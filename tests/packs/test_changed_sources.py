@@ -38,7 +38,7 @@ def test_a_checkpoint_trained_further_takes_the_name_and_the_earlier_weights_are
     assert again().name == "mine" and weights(again()) == after != before
     assert shelf.conversions == 3 and resolve_name(str(folder), shelf.store) == "mine"
     assert weights(shelf.run("mine-old")) == before
-    assert [shelf.store.require(name).manifest.replaced for name in ("mine", "mine-old")] == ["", "mine"]
+    assert [shelf.store.require(name).manifest.earlier_name for name in ("mine", "mine-old")] == ["", "mine"]
     assert shelf.store.remove("mine-old", shelf) == []
 
 
