@@ -16,6 +16,7 @@ from strata_cli.bench.subjects import LocalSubject, Outcome, RemoteSubject, Subj
 from strata_cli.bench.workloads import Workload, workloads
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.llama.parent.isolated import memory_bandwidth
+from strata_cli.packs.roles import is_diffusion
 from strata_cli.planning.machine import available_ram, processor_name
 from strata_cli.planning.plan import DISK, RAM, Part
 from strata_cli.planning.spec import ModelSpec
@@ -26,6 +27,8 @@ _CONTEXT = 4096
 
 def _chosen(spec: ModelSpec, only: str | None) -> list[Workload]:
     fitting = [w for w in workloads(spec.shape.vocabulary or 256) if w.context <= (spec.options.max_context or 0)]
+    if is_diffusion(spec.shards.header):  # it refuses to chat
+        fitting = [workload for workload in fitting if workload.name != "code edit"]
     wanted = tuple(name.strip().lower() for name in (only or "").split(","))
     exact = {workload.name for workload in fitting} & set(wanted)
     chosen = [w for w in fitting if w.name in exact or w.name.startswith(tuple(set(wanted) - exact))]
