@@ -11,7 +11,7 @@ from strata_cli.engine.output.stops import StopMatcher
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.llama.sampler import Sampler
 from strata_cli.llama.sampler_chain import ChainPlan, VocabularySamplers
-from tests.support.engines import GREEDY
+from tests.support.engines import GREEDY, turn
 from tests.support.rig import Rig
 from tests.support.tiny import CHAIN
 
@@ -133,6 +133,14 @@ def test_nothing_but_the_cap_ends_a_reply_before_min_tokens(tiny):
     assert (ended.text, ended.finish.reason) == (CHAIN[3:8], FinishReason.END_OF_TURN)
     assert (capped.text, capped.finish.reason) == (CHAIN[3:5], FinishReason.MAX_TOKENS)
     assert (stopped.text, stopped.finish.detail) == (CHAIN[3:7], CHAIN[7:9])
+
+
+def test_min_tokens_does_not_bar_a_stop_token_from_the_thinking(tiny):
+    with Rig(tiny) as rig:
+        [token] = rig.encode("z")
+        eager = replace(GREEDY, logit_bias={token: 100})
+        reply = rig.chat(turn("Hello", sampling=eager, stop_tokens=[token], min_tokens=8, max_tokens=4))
+    assert reply.reasoning == "zzzz"
 
 
 def test_a_stop_that_was_passed_over_does_not_match_later_from_the_held_text():

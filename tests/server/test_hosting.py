@@ -62,6 +62,7 @@ def test_a_named_pack_is_loaded_and_any_other_name_gets_the_current_one(loader):
         assert [ask(client, name) for name in ("gpt-5", "C", "", "org/repo", "../a")] == ["I am b.", *["I am c."] * 4]
         assert listed() == ["c", "a", "b"] and loader.loaded == ["b", "c"]
         assert [client.get(f"/v1/models/{name}").json()["id"] for name in ("a", "gpt-5")] == ["a", "c"]
+        assert client.get("/v1/models/").json() == client.get("/v1/models").json()
         for route in ("/v1/messages", "/v1/responses", "/v1/messages/count_tokens"):
             for name in "ab":
                 client.post(route, json={"model": name, "messages": HELLO, "input": "Hi"}).raise_for_status()
