@@ -108,6 +108,12 @@ def test_every_value_that_means_off_is_taken(api):
     assert (request.sampling, request.max_tokens, request.logprobs) == (Sampling(), None, None)
 
 
+def test_responses_echoes_the_cap_that_was_sent():
+    prewarm = {"prompt_cache_options": {"prewarm": True}}
+    assert ask(RESPONSES, max_output_tokens=9, **prewarm).reply["max_output_tokens"] == 9
+    assert ask(RESPONSES, max_output_tokens=-1).reply["max_output_tokens"] is None
+
+
 @pytest.mark.parametrize("api", [CHAT, COMPLETIONS])
 def test_n_probs_asks_for_log_probabilities(api):
     assert ask(api, n_probs=10).request.logprobs == 10

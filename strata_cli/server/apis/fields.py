@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, model_validator
+from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from strata_cli.base.json_values import Json
 from strata_cli.engine.types.request import CacheScope, Request
@@ -15,7 +15,7 @@ from strata_cli.server.apis.unsupported import refuse_unsupported
 MAX_CHOICES = 16
 MAX_SALT_LENGTH = 1024
 
-_Cap = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 is none
+_Cap = Annotated[int, Field(ge=-1, lt=2**63), AfterValidator(lambda cap: None if cap == -1 else cap)]
 
 
 def _first(*values: Item | None) -> Item | None:
@@ -25,9 +25,9 @@ def _first(*values: Item | None) -> Item | None:
 class Generation(SamplingFields):
     model: str = ""
     stream: bool = False
-    max_tokens: _Cap = -1
-    max_completion_tokens: _Cap = -1
-    max_output_tokens: _Cap = -1
+    max_tokens: _Cap | None = None
+    max_completion_tokens: _Cap | None = None
+    max_output_tokens: _Cap | None = None
     n_predict: int = -1
     min_tokens: Count = 0
     stop: str | Items[str] = Field(default_factory=list)
@@ -47,8 +47,8 @@ class Generation(SamplingFields):
 
     @property
     def cap(self) -> int | None:
-        caps = (self.max_completion_tokens, self.max_tokens, self.max_output_tokens, self.n_predict)
-        return next((cap for cap in caps if cap >= 0), None)
+        llama_servers = self.n_predict if self.n_predict >= 0 else None
+        return _first(self.max_completion_tokens, self.max_tokens, self.max_output_tokens, llama_servers)
 
     @property
     def stops(self) -> list[str]:

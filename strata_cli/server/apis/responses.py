@@ -52,7 +52,7 @@ class ResponseWriter(Writer):
             "tools": [],
             "tool_choice": body.tool_choice if isinstance(body.tool_choice, str) else "required",
             "parallel_tool_calls": body.parallel_tool_calls,
-            "max_output_tokens": body.cap,
+            "max_output_tokens": body.max_output_tokens,
         }
 
     def _event(self, kind: str, **fields: object) -> str:

@@ -201,7 +201,7 @@ class Body(Conversing):
     def cap(self) -> int | None:
         if self.prompt_cache_options.prewarm:
             return 0
-        return self.max_output_tokens if self.max_output_tokens >= 0 else super().cap
+        return super().cap if self.max_output_tokens is None else self.max_output_tokens
 
     @property
     def _items(self) -> list[_Item]:
