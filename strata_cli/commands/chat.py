@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +24,7 @@ def chat(
 ) -> None:
     """Chat with a model, or answer one prompt."""
     from strata_cli.base.pictures import read_picture
+    from strata_cli.commands.terminal import has_terminal
     from strata_cli.sessions.attachments import Attachment
     from strata_cli.sessions.launch import Launch
     from strata_cli.sessions.preferences import Preferences
@@ -35,7 +35,7 @@ def chat(
     Preferences().changed(**changes)  # refuses a bad value before anything is loaded
     pictures = [Attachment(path.name, read_picture(path)) for path in image or ()]
     launch = Launch(model, engine, changes, pictures, resume=resume)
-    if prompt is None and sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
+    if prompt is None and has_terminal():
         from strata_cli.tui.app import ChatApp
 
         ChatApp(launch).run()

@@ -1,5 +1,3 @@
-import sys
-
 from strata_cli.base.errors import StrataError
 from strata_cli.commands.flags import PortOption
 
@@ -7,9 +5,10 @@ from strata_cli.commands.flags import PortOption
 def monitor(port: PortOption = None) -> None:
     """Watch the running server."""
     from strata_cli.clients.registry import the_server
+    from strata_cli.commands.terminal import has_terminal
     from strata_cli.tui.monitor import MonitorApp
 
     server = the_server(port, starting=True)
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+    if not has_terminal():
         raise StrataError("The monitor needs a terminal.\nIn a script, use `strata status` or the server's /metrics.")
     MonitorApp(server).run()

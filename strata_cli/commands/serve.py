@@ -39,10 +39,7 @@ def serve(
     from strata_cli.clients.background import start_in_background
     from strata_cli.commands.loading import start_model
     from strata_cli.commands.terminal import TerminalReporter
-    from strata_cli.packs.manifest import read_pack
-    from strata_cli.packs.moves import name_left_vacant
     from strata_cli.packs.reference import existing_path
-    from strata_cli.packs.store import Store
     from strata_cli.server import run
     from strata_cli.server.packs import PackSource
 
@@ -51,10 +48,10 @@ def serve(
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         file = path if model and (path := existing_path(model)) and path.is_file() else None
-        if name := name_left_vacant(file, read_pack(spec.folder), Store()):
+        packs = PackSource(spec, engine, start_model, file)
+        if name := packs.file_name:
             reporter.notice(f"The file of the pack {name} is gone, so here {spec.name} answers to that name too.")
         if not background:
-            packs = PackSource(spec, engine, start_model, file)
             show_addresses(listener.getsockname()[0], listener.getsockname()[1], reporter)
             saves = engine.disk_cache_gib != 0 or spec.options.disk_cache_gib != 0
             run.serve(packs, listener, server, TerminalReporter(bars_only=True), saves_conversations=saves)

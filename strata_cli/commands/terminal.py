@@ -20,6 +20,11 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def has_terminal() -> bool:
+    """Whether a full-screen app can run."""
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
 class TerminalReporter(Reporter):
     def __init__(self, *, bars_only: bool = False) -> None:
         """With `bars_only`, a task shows only on a terminal: something else writes it to a log."""

@@ -3,7 +3,7 @@
 import ctypes
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import dropwhile
@@ -129,23 +129,30 @@ class ChainPlan:
 
     def _stage(self, stage: Stage, prompt: Sequence[int], seed: int) -> list[Handle]:
         asked, keep = self._sampling, max(self._sampling.min_keep, 1)
-        makers: dict[Stage, Callable[[], list[Handle]]] = {
-            Stage.PENALTIES: lambda: self._penalties(prompt),
-            Stage.DRY: lambda: self._cloned_dry(prompt),
-            Stage.TOP_N_SIGMA: lambda: [llama.llama_sampler_init_top_n_sigma(asked.top_n_sigma)],
-            Stage.TOP_K: lambda: [llama.llama_sampler_init_top_k(self._top_k)],
-            Stage.TYPICAL_P: lambda: [
-                llama.llama_sampler_init_min_p(_LEAST_SHARE, 1),  # a token with odds of 0 would make the entropy NaN
-                llama.llama_sampler_init_typical(asked.typical_p, keep),
-            ],
-            Stage.TOP_P: lambda: [llama.llama_sampler_init_top_p(asked.top_p, keep)],
-            Stage.MIN_P: lambda: [llama.llama_sampler_init_min_p(asked.min_p, keep)],
-            Stage.XTC: lambda: [llama.llama_sampler_init_xtc(asked.xtc_probability, asked.xtc_threshold, keep, seed)],
-            Stage.TEMPERATURE: self._temperature,
-            Stage.INFILL: lambda: self._made.infill() if self._made else [],
-            Stage.ADAPTIVE_P: list,  # it picks the token, so it goes at the end wherever it is listed
-        }
-        return makers[stage]()
+        match stage:
+            case Stage.PENALTIES:
+                return self._penalties(prompt)
+            case Stage.DRY:
+                return self._cloned_dry(prompt)
+            case Stage.TOP_N_SIGMA:
+                return [llama.llama_sampler_init_top_n_sigma(asked.top_n_sigma)]
+            case Stage.TOP_K:
+                return [llama.llama_sampler_init_top_k(self._top_k)]
+            case Stage.TYPICAL_P:  # a token with odds of 0 would make the entropy NaN, so those go first
+                cut = llama.llama_sampler_init_min_p(_LEAST_SHARE, 1)
+                return [cut, llama.llama_sampler_init_typical(asked.typical_p, keep)]
+            case Stage.TOP_P:
+                return [llama.llama_sampler_init_top_p(asked.top_p, keep)]
+            case Stage.MIN_P:
+                return [llama.llama_sampler_init_min_p(asked.min_p, keep)]
+            case Stage.XTC:
+                return [llama.llama_sampler_init_xtc(asked.xtc_probability, asked.xtc_threshold, keep, seed)]
+            case Stage.TEMPERATURE:
+                return self._temperature()
+            case Stage.INFILL:
+                return self._made.infill() if self._made else []
+            case Stage.ADAPTIVE_P:  # it picks the token, so it goes at the end wherever it is listed
+                return []
 
     def _temperature(self) -> list[Handle]:
         asked, centre = self._sampling, self._sampling.temperature or 0

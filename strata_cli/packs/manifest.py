@@ -65,8 +65,7 @@ class Manifest(BaseModel, frozen=True):
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
     with_companions: bool = False  # the source's folder was asked for, with any projector and head that it holds
-    replaced: bool = False  # its source changed, and a newer pack has taken its name
-    earlier_name: str = ""  # the name that was taken
+    earlier_name: str = ""  # the name that it had, if its source changed and a newer pack took that
     architecture: str
     role: PackRole = "chat"
     files: tuple[PackFile, ...]
@@ -91,6 +90,10 @@ class Manifest(BaseModel, frozen=True):
         """Whether a file is as it was when it was packed, as far as can be told without reading it."""
         stamp = stamp_from(status)
         return status.st_size == file.size and self.stamps.get(file.path, stamp) == stamp
+
+    @property
+    def replaced(self) -> bool:
+        return bool(self.earlier_name)
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / MANIFEST_NAME, json.dumps(self.model_dump(), indent=2) + "\n")

@@ -195,7 +195,7 @@ class Store:
                 "Run `strata stop`, close any chat that uses it, and try again."
             ) from None
         packed = (place / MANIFEST_NAME).stat()
-        earlier.manifest.model_copy(update={"replaced": True, "earlier_name": earlier.name}).save(place)
+        earlier.manifest.model_copy(update={"earlier_name": earlier.name}).save(place)
         os.utime(place / MANIFEST_NAME, ns=(packed.st_atime_ns, packed.st_mtime_ns))  # `is_untouched` goes by it
         pack = self.publish(folder, earlier.name, manifest)
         reporter.notice(

@@ -44,11 +44,11 @@ class PackSource:
         is_stored = any(pack.folder == first.folder for pack in self._store.readable())
         outside_names = () if is_stored else (first.name, str(first.folder))
         self._outside_names = {name.lower() for name in outside_names}
-        self._file, self._file_name = file, name_left_vacant(file, first_pack, self._store)
+        self._file, self.file_name = file, name_left_vacant(file, first_pack, self._store)
 
     def _takes_over(self, name: str) -> bool:
         """Whether the first model answers to this name, as it is its file's. That ends if the lost file is back."""
-        if name != self._file_name or not _is_pack(self._first_folder):
+        if name != self.file_name or not _is_pack(self._first_folder):
             return False
         return name == name_left_vacant(self._file, read_pack(self._first_folder), self._store)
 

@@ -143,8 +143,19 @@ def serve(
     _stop_only_once(host)
     _allow_many_connections()
     with answering(host, listener, options) as url:
-        server = RunningServer(os.getpid(), url, host.name, 0, 0, False, options.api_key, str(log_path), starting=True)
-        server = replace(server, host=listener.getsockname()[0], saves_conversations=saves_conversations)
+        server = RunningServer(
+            pid=os.getpid(),
+            url=url,
+            model=host.name,
+            context=0,
+            parallel=0,
+            sees_pictures=False,
+            api_key=options.api_key,
+            log=str(log_path),
+            starting=True,
+            host=listener.getsockname()[0],
+            saves_conversations=saves_conversations,
+        )
         with registered(server) as update:
             try:
                 host.run(announce)

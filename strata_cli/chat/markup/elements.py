@@ -57,7 +57,7 @@ class _Value:
 
     def __init__(self, emit: Sink, types: set[str]) -> None:
         self._emit, self._types, self._pieces = emit, types, list[str]()
-        self._streams = types == {"string"}
+        self._streams, self._emit_escaped = types == {"string"}, inside_string(emit)
         if self._streams:
             emit('"')
 
@@ -68,7 +68,7 @@ class _Value:
     def add(self, text: str) -> None:
         self._pieces.append(text)
         if self._streams:
-            inside_string(self._emit)(text)
+            self._emit_escaped(text)
 
     def close(self) -> None:
         self._emit('"' if self._streams else typed(self.text, self._types))

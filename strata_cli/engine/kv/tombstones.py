@@ -4,7 +4,6 @@ A tombstone is an empty file whose name says what to forget. Engines look for ne
 that is suspended, or that is inside a program with no server.
 """
 
-import itertools
 import os
 import re
 import secrets
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from strata_cli.base.folders import data_folder
+from strata_cli.base.ownership import first_usable
 from strata_cli.engine.kv.folder import LIFETIME, list_names
 
 Kind = Literal["chat", "pack", "name", "all"]  # "name" is like "pack", but a pack of that name stays in use
@@ -24,9 +24,8 @@ _NAME = re.compile(r"v1-(chat|pack|name|all)-([0-9a-f]{16}|)-[0-9a-f]{16}\.delet
 
 def tombstone_folder() -> Path:
     """If a file of the user's has the folder's name, a number is added to it."""
-    first = data_folder() / "prefix-cache-deletions"
-    names = itertools.chain([first], (Path(f"{first}-{number}") for number in itertools.count(2)))
-    return next(path for path in names if os.path.isdir(path) or not os.path.lexists(path))
+    folder = data_folder() / "prefix-cache-deletions"
+    return first_usable(folder, lambda path: os.path.isdir(path) or not os.path.lexists(path))
 
 
 @dataclass(frozen=True)

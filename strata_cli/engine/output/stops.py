@@ -14,9 +14,12 @@ class StopMatcher:
     def feed(self, text: str, may_match: bool = True) -> str:
         """Returns the text that is now known to come before any stop. A stop counts only if it ends in this text."""
         held, text = len(self._held), self._held + text
-        starts_of = {stop: text.find(stop, max(0, held - len(stop) + 1)) for stop in self._stops if may_match}
         # The match that completes first wins. Of two that end together, the longer starts earlier.
-        matches = [(start + len(stop), start) for stop, start in starts_of.items() if start >= 0]
+        matches = [
+            (start + len(stop), start)
+            for stop in (self._stops if may_match else ())
+            if (start := text.find(stop, max(0, held - len(stop) + 1))) >= 0
+        ]
         if matches:
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
