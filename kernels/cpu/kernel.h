@@ -57,7 +57,7 @@ struct Gating {
 struct VectorOps {
     void (*gate)(float* gate, const float* up, int count, Gating gating);  // the result replaces `gate`
     void (*add_scaled)(float* total, const float* values, int count, float weight);
-    AttendFunction attend;  // null if it is left to ggml
+    const AttentionKernels* attention;  // null if it is left to ggml
     void (*sigmoid)(float* values, int count);
     DeltaFunction delta_step;  // null if it is left to ggml
 };

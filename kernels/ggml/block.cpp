@@ -280,14 +280,15 @@ ExpertName expert_name(const Tensor* weights) {
     const std::string_view name = weights->name;
     const auto has = [&](const char* part) { return name.find(part) != name.npos; };
     ExpertName found{-1, has("_down_") ? kDown : has("_gate_") ? kGate : kUp, has("_gate_up_")};
-    if (name.substr(0, 4) == "blk." && has(".ffn_") && has("_exps.weight")) found.layer = std::atoi(weights->name + 4);
+    const bool is_experts = name.substr(0, 4) == "blk." && has(".ffn_") && has("_exps.weight") && !is_lora(weights);
+    if (is_experts) found.layer = std::atoi(weights->name + 4);
     return found;
 }
 
 bool is_routed_product(const Tensor* node) {
     if (node->op != Op::MulMatId) return false;
     const Tensor *weights = node->src[0], *inputs = node->src[1], *ids = node->src[2];
-    return cpu::find_kernel(weights->type) && has_plain_rows(weights) && has_float_rows(inputs) &&
+    return !is_lora(weights) && cpu::find_kernel(weights->type) && has_plain_rows(weights) && has_float_rows(inputs) &&
            (inputs->ne[1] == 1 || inputs->ne[1] == ids->ne[0]) && ids->nb[0] == sizeof(int32_t);
 }
 

@@ -1,6 +1,7 @@
 #include "ggml/claims.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "ggml/attention.h"
 #include "ggml/block.h"
@@ -57,7 +58,17 @@ bool is_glue(const Tensor* node) {
     return is_small && node->src[0]->type == Type::F32;
 }
 
+std::atomic<const char*> attention_refusal{""};
+
+bool claims_attention(const Tensor* node) {
+    const char* problem = attention_problem(node);
+    if (problem) attention_refusal = problem;
+    return state().takes_attention && !problem;
+}
+
 }  // namespace
+
+const char* why_attention_is_left() { return attention_refusal; }
 
 bool claims_weights(const Tensor* probe) { return is_expert_product(probe) || is_native_product(probe); }
 
@@ -65,7 +76,9 @@ bool claims_operation(const Tensor* node) {
     if (is_view(node)) return true;
     if (claims_weights(node)) return !gpu_wants(node);
     if (any_gpu([](Device*) { return true; })) return continues_expert_block(node);
-    if (node->op == Op::FlashAttention) return state().takes_attention && is_native_attention(node);
+    if (node->op == Op::FlashAttention) return claims_attention(node);
+    const bool is_masked_softmax = node->op == Op::SoftMax && node->src[1];
+    if (is_masked_softmax) attention_refusal = "llama.cpp runs this model without flash attention";
     Device* cpu = host().device_by_type(DeviceType::Cpu);
     return (is_glue(node) || (state().takes_attention && can_be_job(node))) && cpu->supports_op(cpu, node);
 }

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "cpu/candidates.h"
+#include "ggml/claims.h"
 #include "ggml/export.h"
 #include "ggml/host.h"
 #include "ggml/state.h"
@@ -32,6 +33,8 @@ STRATA_EXPORT void strata_set_thread_pool(ThreadPool* pool) { state().thread_poo
 // llama.cpp turns flash attention off if, while a context is being made, it finds it on any device but the CPU.
 // So the host allows this only in between.
 STRATA_EXPORT void strata_take_attention(int allowed) { state().takes_attention = allowed; }
+
+STRATA_EXPORT const char* strata_why_attention_is_left() { return why_attention_is_left(); }
 
 STRATA_EXPORT int strata_best_candidates(const float* logits, int size, cpu::Candidate* best, int most) {
     return cpu::best_candidates(logits, size, best, most);

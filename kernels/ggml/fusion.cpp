@@ -3,6 +3,7 @@
 #include "cpu/dense.h"
 #include "ggml/attention.h"
 #include "ggml/expert_fusion.h"
+#include "ggml/sparse_attention.h"
 #include "ggml/tensors.h"
 
 namespace strata::ggml {
@@ -19,9 +20,11 @@ Fusion fuse(const Graph& graph, int first, int threads) {
     const Tensor* node = graph.nodes[first];
     if (!(node->flags & kFlagCompute) || node->ne[1] == 0 || node->ne[2] == 0) return {};
     if (node->op == Op::MulMatId) return fuse_experts(graph, first, threads);
-    if (node->op == Op::FlashAttention && is_native_attention(node)) {
-        return {std::make_unique<cpu::AttentionJob>(attention_of(node), cpu::vector_ops().attend, threads), first};
+    if (node->op == Op::FlashAttention && !attention_problem(node)) {
+        return {std::make_unique<cpu::AttentionJob>(attention_of(node), *cpu::vector_ops().attention, threads), first};
     }
+    if (node->op == Op::Indexer) return {indexer_job(node), first};
+    if (node->op == Op::TopK) return {top_k_job(node), first};
     if (node->op == Op::MulMat) note_if_router(node);
     if (!is_native_product(node)) return {};
     const cpu::DenseProduct product{weights_of(node->src[0]), int(node->ne[1]), rows_of<const float>(node->src[1]),

@@ -20,6 +20,9 @@ inline bool has_plain_rows(const Tensor* weights) {
     return weights->nb[0] == traits.type_size && weights->nb[1] == weights->ne[0] / traits.blck_size * traits.type_size;
 }
 
+// An adapter's tensors are named after the weights that they change, and must not be taken for those.
+inline bool is_lora(const Tensor* weights) { return std::strstr(weights->name, ".lora_"); }
+
 inline bool is_matrix(const Tensor* tensor) { return tensor->ne[2] == 1 && tensor->ne[3] == 1; }
 
 // ggml's own buffer types, such as the one that repacks, keep weights in a layout of their own.

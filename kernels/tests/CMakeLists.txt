@@ -5,10 +5,5 @@ add_executable(kernel_tests main.cpp ${tests})
 target_compile_options(kernel_tests PRIVATE -fno-strict-aliasing)
 target_link_libraries(kernel_tests PRIVATE strata_objects)
 
-add_executable(gpu_tests gpu/engine_test.cpp gpu/device.cpp)
+add_executable(gpu_tests gpu/engine_test.cpp gpu/division_test.cpp gpu/device.cpp)
 target_link_libraries(gpu_tests PRIVATE strata_objects)
-
-add_library(strata_test_device MODULE gpu/module.cpp gpu/device.cpp ../gpu/abi.cpp ../ggml/host.cpp)
-target_include_directories(strata_test_device PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(strata_test_device PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(strata_test_device PROPERTIES PREFIX "")

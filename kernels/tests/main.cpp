@@ -14,14 +14,23 @@ int main(int count, char** arguments) {
         tests::test_claims();
         tests::test_sequence();
     } else {
+        const cpu::AttentionKernels* tested = nullptr;  // the portable set has none, and VBMI's are AVX-512's
         for (int level = 0; level < int(cpu::Instructions::Count); ++level) {
             const auto instructions = cpu::Instructions(level);
             if (!cpu::is_usable(instructions)) continue;
             std::printf("Testing %s\n", cpu::describe(instructions));
             tests::test_products(instructions);
             tests::test_experts(instructions);
-            tests::test_attention(instructions);
+            const cpu::AttentionKernels* attention = cpu::vector_ops(instructions).attention;
+            if (attention != tested) tests::test_attention(*attention);
+            tested = attention;
+            tests::test_sparse_attention(instructions);
             tests::test_delta_net(instructions);
+        }
+        const bool is_narrow = cpu::is_usable(cpu::Instructions::Avx2) && !cpu::is_usable(cpu::Instructions::Avx512);
+        if (tests::kEmulatedWideAttention && is_narrow) {
+            std::printf("Testing emulated AVX-512 attention\n");
+            tests::test_attention(*tests::kEmulatedWideAttention);
         }
     }
     std::printf("%d checks hold, %d do not\n", tests::passed, tests::failed);

@@ -110,9 +110,12 @@ inline int columns_for(Type type, int blocks) {
     return std::max(32, int(ggml::host().type_traits(type)->blck_size)) * blocks;
 }
 
+extern const cpu::AttentionKernels* const kEmulatedWideAttention;  // null if it was not built
+
 void test_products(cpu::Instructions instructions);
 void test_experts(cpu::Instructions instructions);
-void test_attention(cpu::Instructions instructions);
+void test_attention(const cpu::AttentionKernels& kernels);
+void test_sparse_attention(cpu::Instructions instructions);
 void test_delta_net(cpu::Instructions instructions);
 void test_sequence();
 void test_claims();

@@ -12,3 +12,9 @@ def types_without_kernel(spec: ModelSpec, kernels: Kernels | None) -> tuple[str,
     pattern = EXPERT_TENSOR if spec.shape.expert_bytes else r"blk\.\d+\.ffn_(gate|up|down)\.weight"
     types = {tensor.type for tensor in spec.shards.tensors if re.fullmatch(pattern, tensor.name)}
     return tuple(sorted(name for name in types if kernels and not kernels.has_kernel(name)))
+
+
+def attention_notices(kernels: Kernels | None) -> list[str]:
+    """Says why, if a context that has been made with no GPU leaves its attention to ggml."""
+    reason = kernels.handle.strata_why_attention_is_left().decode() if kernels else ""
+    return [f"Attention runs on ggml's kernel, which is slower in a long conversation: {reason}."] if reason else []

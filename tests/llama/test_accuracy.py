@@ -1,3 +1,4 @@
+import argparse
 import textwrap
 from collections import Counter
 from dataclasses import replace
@@ -8,14 +9,26 @@ import pytest
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.sampling import Sampling, default_sampling, with_defaults
 from strata_cli.packs.packer import STARTER_MODEL
+from tests.support.apart import apart
 from tests.support.engines import complete, load, mean_kl_divergence, spec_of
 from tests.support.logits import logits_of
 
+DEPTH = 8192
 
-def test_granite_is_as_close_to_its_f16_as_stock_ggml_is(granite, packed):
+
+@pytest.fixture(scope="module")
+def exact(granite, packed):
+    return packed(STARTER_MODEL, "--quant", "F16")
+
+
+@pytest.fixture(scope="module")
+def quantized(granite, packed):
+    return packed(STARTER_MODEL, "--quant", "Q4_K_M")
+
+
+def test_granite_is_as_close_to_its_f16_as_stock_ggml_is(exact, quantized):
     with open(textwrap.__file__, encoding="utf-8") as source:
         text = source.read()
-    exact, quantized = packed(STARTER_MODEL, "--quant", "F16"), packed(STARTER_MODEL, "--quant", "Q4_K_M")
     reference = logits_of(spec_of(exact, backend="ggml"), text, 64, 2048)[0]
     ours, theirs = (
         mean_kl_divergence(reference, logits_of(spec_of(quantized, backend=backend), text, 64, 2048)[0])
@@ -23,6 +36,39 @@ def test_granite_is_as_close_to_its_f16_as_stock_ggml_is(granite, packed):
     )
     print(f"KL from F16: Strata {ours:.5f}, ggml {theirs:.5f}")
     assert 0 < ours < 1.1 * theirs
+
+
+def logits_at_depth(spec, state_file):
+    """Of 128 tokens of Python source after DEPTH others. The first call reads those, and saves its cache."""
+    from strata_cli.llama.context import Chunk
+    from strata_cli.llama.model import Model
+
+    model, rows = Model(spec, lambda _: None), []
+    with open(argparse.__file__, encoding="utf-8") as source:
+        tokens = model.vocabulary.encode(source.read())
+    if state_file.exists():
+        assert model.context.restore(0, np.load(state_file))
+    else:
+        for start in range(0, DEPTH, 512):
+            model.context.decode([Chunk(0, start, tokens[start : start + 512], 1)])
+        np.save(state_file, model.context.save(0))
+    for start in (DEPTH, DEPTH + 64):
+        model.context.decode([Chunk(0, start, tokens[start : start + 64], 64)])
+        rows += [model.context.logits(index).copy() for index in range(64)]
+    return np.array(rows)
+
+
+def test_deep_in_a_text_too_granite_stays_close_to_its_f16(exact, quantized, tmp_path):
+    def logits(path, backend):
+        spec = spec_of(path, backend=backend, max_context=DEPTH + 256, prefill=512)
+        return apart(logits_at_depth, spec, tmp_path / "state.npy")
+
+    others = [logits(quantized, "strata"), logits(quantized, "ggml"), logits(exact, "strata")]
+    reference = logits(exact, "ggml")
+    ours, theirs, unquantized = (mean_kl_divergence(reference, other) for other in others)
+    print(f"KL from F16 at {DEPTH}: Strata {ours:.5f}, ggml {theirs:.5f}, Strata on F16 {unquantized:.7f}")
+    assert 0 < ours < 1.25 * theirs, "with so few tokens, the margin is wider"
+    assert 0 < unquantized < theirs / 50
 
 
 def test_routing_is_counted_for_each_expert(granite):

@@ -1,137 +1,234 @@
-// Attention with a running softmax, a block of cells at a time. A block is widened to floats once for all queries.
+// Attention over one tile, as two matrix products with a softmax between them.
 #pragma once
 
-#include "cpu/attention_tile.h"
-#include "cpu/x86/simd.h"
+#include "cpu/x86/attention_product.h"
 
-namespace strata::cpu::STRATA_ISA {
+namespace strata::cpu::STRATA_ISA::lanes {
 
-constexpr float kNoScore = -1e30f;  // finite, so that a query which has seen no cell yet makes no NaN
+constexpr float kNoScore = -3e38f;
 
-// Bit n is set if any query sees cell `first + n`.
-STRATA_INLINE uint32_t visible_cells(const AttentionTile& tile, int first) {
-    const __m256i minus_infinity = _mm256_set1_epi16(short(0xfc00));
-    __m256i low = _mm256_set1_epi16(-1), high = low;
-    for (int query = 0; query < tile.queries; ++query) {
-        low = _mm256_and_si256(low, _mm256_cmpeq_epi16(load32(tile.mask[query] + first), minus_infinity));
-        high = _mm256_and_si256(high, _mm256_cmpeq_epi16(load32(tile.mask[query] + first + 16), minus_infinity));
+// What a token's mask says of 32 cells. `gathered` has room for them, in case they are not in it as they are.
+STRATA_INLINE const uint16_t* mask_of(const TileToken& token, const int32_t* cells, uint16_t* gathered) {
+    const int first = cells[0], last = cells[kBand - 1];
+    if (last - first == kBand - 1 && first >= token.first_cell && last < token.end_cell) return token.mask + first;
+    for (int n = 0; n < kBand; ++n) {
+        gathered[n] = cells[n] >= token.first_cell && cells[n] < token.end_cell ? token.mask[cells[n]] : kHidden;
     }
-    return ~uint32_t(_mm256_movemask_epi8(_mm256_permute4x64_epi64(_mm256_packs_epi16(low, high), 0xd8)));
+    return gathered;
 }
 
-STRATA_INLINE size_t row_of(const AttentionTile& tile, int cell) {
-    return size_t(tile.cell_list ? tile.cell_list[cell] : cell);
-}
-
-STRATA_INLINE void widen_row(const uint8_t* halves, float* floats, int size) {
-    for (int column = 0; column < size; column += 8) {
-        _mm256_storeu_ps(floats + column, halves ? _mm256_cvtph_ps(load16(halves + 2 * column)) : _mm256_setzero_ps());
-    }
-}
-
-// One head's rows are far apart, which the hardware doesn't prefetch across.
-STRATA_INLINE void prefetch_row(const uint8_t* row, int size) {
-    for (int byte = 0; byte < 2 * size; byte += 64)
-        _mm_prefetch(reinterpret_cast<const char*>(row) + byte, _MM_HINT_T1);
-}
-
-template <int Queries>
-STRATA_INLINE void score_block(const AttentionTile& tile, int first, const float* keys, float (*scores)[kBlockCells]) {
-    const int size = tile.key_size;
-    for (int cell = 0; cell < kBlockCells; cell += 4) {
-        __m256 sums[Queries][4] = {};
-        for (int column = 0; column < size; column += 8) {
-            STRATA_UNROLL
-            for (int n = 0; n < 4; ++n) {
-                const __m256 key = _mm256_loadu_ps(keys + (cell + n) * size + column);
-                STRATA_UNROLL
-                for (int q = 0; q < Queries; ++q)
-                    sums[q][n] = _mm256_fmadd_ps(_mm256_loadu_ps(tile.query[first + q] + column), key, sums[q][n]);
-            }
-        }
+// tanh(y) = (e - 1) / (e + 1), where e = exp(2y).
+STRATA_INLINE void cap_scores(float* scores, int queries, float cap) {
+    const Floats one = repeat(1);
+    for (; queries; --queries, scores += kBand) {
+        Floats powers[kBandVectors];
         STRATA_UNROLL
-        for (int q = 0; q < Queries; ++q) _mm_storeu_ps(scores[q] + cell, four_sums(sums[q]));
-    }
-}
-
-// Turns scores into weights, and returns the factor by which all that came before must shrink.
-STRATA_INLINE float update_softmax(const AttentionTile& tile, int query, int first_cell, float* scores) {
-    __m256 masked[kBlockCells / 8], best = _mm256_set1_ps(tile.peaks[query]), total = _mm256_setzero_ps();
-    STRATA_UNROLL
-    for (int n = 0; n < kBlockCells / 8; ++n) {
-        const __m256 mask = _mm256_cvtph_ps(load16(tile.mask[query] + first_cell + 8 * n));
-        masked[n] = _mm256_fmadd_ps(_mm256_loadu_ps(scores + 8 * n), _mm256_set1_ps(tile.scale), mask);
-        best = _mm256_max_ps(best, masked[n]);
-    }
-    const float peak = largest(best), drop = tile.peaks[query] - peak;
-    STRATA_UNROLL
-    for (int n = 0; n < kBlockCells / 8; ++n) {
-        // Tiny weights become zero, or their products would be denormal, and slow.
-        const __m256 below = _mm256_sub_ps(masked[n], _mm256_set1_ps(peak));
-        const __m256 weights = _mm256_and_ps(exponential(below), _mm256_cmp_ps(below, _mm256_set1_ps(-60), _CMP_GT_OQ));
-        _mm256_storeu_ps(scores + 8 * n, weights);
-        total = _mm256_add_ps(total, weights);
-    }
-    const float shrink = drop == 0 ? 1 : _mm256_cvtss_f32(exponential(_mm256_set1_ps(drop)));
-    tile.peaks[query] = peak;
-    tile.totals[query] = tile.totals[query] * shrink + sum(total);
-    return shrink;
-}
-
-template <int Queries>
-void attend_block(const AttentionTile& tile, int first, int first_cell, const float* keys, const float* values) {
-    float weights[Queries][kBlockCells], shrinks[Queries];
-    score_block<Queries>(tile, first, keys, weights);
-    STRATA_UNROLL
-    for (int q = 0; q < Queries; ++q) shrinks[q] = update_softmax(tile, first + q, first_cell, weights[q]);
-    const int size = tile.value_size;
-    for (int column = 0; column < size; column += 32) {
-        __m256 sums[Queries][4] = {};
-        for (int cell = 0; cell < kBlockCells; ++cell) {
-            STRATA_UNROLL
-            for (int n = 0; n < 4; ++n) {
-                const __m256 value = _mm256_loadu_ps(values + cell * size + column + 8 * n);
-                STRATA_UNROLL
-                for (int q = 0; q < Queries; ++q)
-                    sums[q][n] = _mm256_fmadd_ps(_mm256_set1_ps(weights[q][cell]), value, sums[q][n]);
-            }
+        for (int n = 0; n < kBandVectors; ++n) {  // this far out, tanh is 1 or -1
+            powers[n] = maximum(repeat(-60), minimum(repeat(60), load(scores + n * kLanes)));
         }
+        raise_two(powers, 1, 0);
         STRATA_UNROLL
-        for (int n = 0; n < 4 * Queries; ++n) {
-            float* kept = tile.sums + (first + n / 4) * size + column + n % 4 * 8;
-            _mm256_storeu_ps(
-                kept, _mm256_fmadd_ps(_mm256_loadu_ps(kept), _mm256_set1_ps(shrinks[n / 4]), sums[n / 4][n % 4]));
+        for (int n = 0; n < kBandVectors; ++n) {
+            store(scores + n * kLanes, times(divide(subtract(powers[n], one), add(powers[n], one)), repeat(cap)));
         }
     }
 }
 
-inline void attend(const AttentionTile& tile) {
-    for (int query = 0; query < tile.queries; ++query) tile.peaks[query] = kNoScore, tile.totals[query] = 0;
-    std::memset(tile.sums, 0, size_t(tile.queries) * tile.value_size * sizeof(float));
-    float *keys = tile.scratch, *values = keys + kBlockCells * tile.key_size;
-    uint32_t next = tile.first_cell < tile.end_cell ? visible_cells(tile, tile.first_cell) : 0;
-    for (int first = tile.first_cell; first < tile.end_cell; first += kBlockCells) {
-        const uint32_t visible = next;
-        next = first + kBlockCells < tile.end_cell ? visible_cells(tile, first + kBlockCells) : 0;
-        if (!visible) continue;
-        for (int cell = 0; cell < kBlockCells; ++cell) {
-            if (next >> cell & 1) {
-                const size_t row = row_of(tile, first + kBlockCells + cell);
-                prefetch_row(tile.keys + row * tile.key_stride, tile.key_size);
-                prefetch_row(tile.values + row * tile.value_stride, tile.value_size);
+// Multiplies the squares of the keys, or of the values, by band and head.
+class SquareReader {
+public:
+    // `rows` has a pointer for each of the tile's cells, and then for the 32 that are read after them.
+    SquareReader(const SquareKernel* kernels, const CacheRows& cache, int heads, const uint8_t* const* rows)
+        : kernel_(kernels[int(cache.type)]),
+          squares_(cache.size / kBand),
+          head_stride_(cache.head_stride),
+          rows_(rows) {
+        while (1 << shift_ < kBand && heads * squares_ % (2 << shift_) == 0) ++shift_;
+    }
+
+    int squares() const { return squares_; }
+
+    void multiply(int band, int head, int square, const BandProduct& product) const {
+        const uint8_t* const* rows = rows_ + band * kBand;
+        const size_t offset = head * head_stride_ + square * kernel_.block_bytes;
+        const int in_run = (head * squares_ + square) & ((1 << shift_) - 1);
+        const Ahead ahead{rows + kBand + in_run * (kBand >> shift_), offset - in_run * kernel_.block_bytes, shift_,
+                          kernel_.block_bytes};
+        kernel_.multiply({rows, offset}, ahead, product);
+    }
+
+private:
+    SquareKernel kernel_;
+    int squares_;
+    unsigned shift_ = 0;
+    size_t head_stride_;
+    const uint8_t* const* rows_;
+};
+
+class TileWork {
+public:
+    explicit TileWork(const AttentionTile& tile)
+        : tile_(tile), queries_(tile.tokens * tile.group), bands_(tile.cells / kBand) {
+        const int cells = tile.cells;
+        for (int n = 0; n < cells; ++n) {
+            rows_[n] = tile.keys.data + size_t(tile.row[n]) * tile.keys.row_stride;
+            rows_[cells + n] = tile.values.data + size_t(tile.row[n]) * tile.values.row_stride;
+        }
+        for (int n = 2 * cells; n < 2 * cells + kBand; ++n) rows_[n] = rows_[n - kBand];
+    }
+
+    void run() const {
+        const SquareReader keys(kKeyKernels, tile_.keys, tile_.heads, rows_);
+        const SquareReader values(kValueKernels, tile_.values, tile_.heads, rows_ + tile_.cells);
+        fill_lanes(kNoScore);
+        for (int band = 0; band < bands_; ++band) {
+            for (int head = 0; head < tile_.heads; ++head) score(keys, head, band);
+            mask(band);
+            for (int head = 0; head < tile_.heads; ++head) raise_peaks(head, band);
+        }
+        find_peaks();
+        fill_lanes(0);
+        for (int band = 0; band < bands_; ++band) {
+            for (int head = 0; head < tile_.heads; ++head) {
+                weigh(head, band);
+                add_values(values, head, band);
             }
-            const bool seen = visible >> cell & 1;
-            const size_t row = seen ? row_of(tile, first + cell) : 0;
-            widen_row(seen ? tile.keys + row * tile.key_stride : nullptr, keys + cell * tile.key_size, tile.key_size);
-            widen_row(seen ? tile.values + row * tile.value_stride : nullptr, values + cell * tile.value_size,
-                      tile.value_size);
         }
-        int query = 0;
-        for (; query + 3 <= tile.queries && query + 4 != tile.queries; query += 3)
-            attend_block<3>(tile, query, first, keys, values);
-        for (; query + 2 <= tile.queries; query += 2) attend_block<2>(tile, query, first, keys, values);
-        if (query < tile.queries) attend_block<1>(tile, query, first, keys, values);
+        find_totals();
     }
+
+private:
+    float* scores_of(int head, int band) const {
+        return tile_.scores + (band * tile_.heads + head) * tile_.band_stride;
+    }
+
+    // A vector for each query: first its best scores, and then the sums of its weights.
+    float* lanes_of(int head) const { return tile_.lanes + head * queries_ * kLanes; }
+
+    void fill_lanes(float value) const {
+        float* lanes = tile_.lanes;
+        for (int left = tile_.heads * queries_; left; --left, lanes += kLanes) store(lanes, repeat(value));
+    }
+
+    void score(const SquareReader& keys, int head, int band) const {
+        const float* queries = tile_.queries + head * keys.squares() * tile_.band_stride;
+        for (int n = 0; n < keys.squares(); ++n, queries += tile_.band_stride) {
+            keys.multiply(band, head, n, {queries_, queries, scores_of(head, band), n == 0});
+        }
+        if (tile_.cap != 0) cap_scores(scores_of(head, band), queries_, tile_.cap);
+    }
+
+    // Adds the mask to a token's scores in every head.
+    void mask_token(int token, int band) const {
+        uint16_t gathered[kBand];
+        const uint16_t* halves = mask_of(tile_.token[token], tile_.cell + band * kBand, gathered);
+        Floats biases[kBandVectors];
+        STRATA_UNROLL
+        for (int n = 0; n < kBandVectors; ++n) biases[n] = from_halves(halves + n * kLanes);
+        for (int head = 0; head < tile_.heads; ++head) {
+            float* scores = scores_of(head, band) + token * tile_.group * kBand;
+            for (int left = tile_.group; left; --left, scores += kBand) {
+                STRATA_UNROLL
+                for (int n = 0; n < kBandVectors; ++n) {
+                    store(scores + n * kLanes, times_plus(biases[n], repeat(kLog2E), load(scores + n * kLanes)));
+                }
+            }
+        }
+    }
+
+    void mask(int band) const {
+        const int first = tile_.cell[band * kBand], last = tile_.cell[band * kBand + kBand - 1];
+        for (int number = 0; number < tile_.tokens; ++number) {
+            const TileToken& token = tile_.token[number];
+            const bool sees_all = token.is_plain && token.first_cell <= first && first < last && last < token.end_cell;
+            if (!sees_all) mask_token(number, band);
+        }
+    }
+
+    void raise_peaks(int head, int band) const {
+        float *scores = scores_of(head, band), *lanes = lanes_of(head);
+        for (int left = queries_; left; --left, scores += kBand, lanes += kLanes) {
+            Floats best = load(lanes);
+            STRATA_UNROLL
+            for (int n = 0; n < kBandVectors; ++n) best = maximum(best, load(scores + n * kLanes));
+            store(lanes, best);
+        }
+    }
+
+    void find_peaks() const {
+        for (int head = 0; head < tile_.heads; ++head) {
+            const float* lanes = lanes_of(head);
+            for (int query = 0; query < queries_; ++query, lanes += kLanes) {
+                tile_.peaks[head * tile_.result_stride + query] =
+                    largest(_mm256_max_ps(_mm256_loadu_ps(lanes), _mm256_loadu_ps(lanes + kLanes - 8)));
+            }
+        }
+    }
+
+    // Turns scores into weights. These are added up as integers, for which it doesn't matter what lane a cell is in.
+    // That rounds each by no more than adding it to a float of the full weight would.
+    void weigh(int head, int band) const {
+        const float* peaks = tile_.peaks + head * tile_.result_stride;
+        float *scores = scores_of(head, band), *lanes = lanes_of(head);
+        for (int left = queries_; left; --left, ++peaks, scores += kBand, lanes += kLanes) {
+            Floats weights[kBandVectors];
+            STRATA_UNROLL
+            for (int n = 0; n < kBandVectors; ++n) {
+                weights[n] = maximum(repeat(kNegligible), subtract(load(scores + n * kLanes), repeat(*peaks)));
+            }
+            raise_two(weights, kFullWeight, -kNegligibleWeight);  // which leaves a hidden cell with exactly 0
+            Ints total = bits_of(load(lanes));
+            STRATA_UNROLL
+            for (int n = 0; n < kBandVectors; ++n) {
+                store(scores + n * kLanes, weights[n]);
+                total = add_ints(total, rounded(weights[n]));
+            }
+            store(lanes, from_bits(total));
+        }
+    }
+
+    void add_values(const SquareReader& values, int head, int band) const {
+        float* sums = tile_.sums + head * tile_.result_stride;
+        for (int n = 0; n < values.squares(); ++n, sums += tile_.band_stride) {
+            values.multiply(band, head, n, {queries_, scores_of(head, band), sums, band == 0});
+        }
+    }
+
+    void find_totals() const {
+        for (int head = 0; head < tile_.heads; ++head) {
+            const auto* lanes = reinterpret_cast<const uint8_t*>(lanes_of(head));
+            for (int query = 0; query < queries_; ++query) {
+                uint32_t total = 0;
+                for (int lane = 0; lane < kLanes; ++lane, lanes += sizeof total) total += read<uint32_t>(lanes);
+                tile_.totals[head * tile_.result_stride + query] = float(total);
+            }
+        }
+    }
+
+    const AttentionTile& tile_;
+    const int queries_, bands_;                    // the first is for each head
+    const uint8_t* rows_[2 * kTileCells + kBand];  // in the order they are read: the keys', then the values'
+};
+
+inline void attend(const AttentionTile& tile) { TileWork(tile).run(); }
+
+inline bool find_seen(const uint16_t* mask, int cells, uint32_t* bits) {
+    const __m256i hidden = _mm256_set1_epi16(short(kHidden));
+    __m256i biases = _mm256_setzero_si256();
+    for (int first = 0; first < cells; first += kBand) {
+        __m256i is_hidden[2];
+        STRATA_UNROLL
+        for (int side = 0; side < 2; ++side) {
+            const __m256i halves = load32(mask + first + 16 * side);
+            is_hidden[side] = _mm256_cmpeq_epi16(halves, hidden);
+            biases = _mm256_or_si256(biases, _mm256_andnot_si256(is_hidden[side], halves));
+        }
+        const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(is_hidden[0], is_hidden[1]), 0xd8);
+        *bits++ = ~uint32_t(_mm256_movemask_epi8(bytes));
+    }
+    return !_mm256_testz_si256(biases, biases);
 }
 
-}  // namespace strata::cpu::STRATA_ISA
+constexpr AttentionKernels kAttentionKernels{find_seen, attend};
+
+}  // namespace strata::cpu::STRATA_ISA::lanes

@@ -98,6 +98,7 @@ void stream_floats(const Product& product) {
 struct FloatPanel {
     float* weights;
     int row, first, count;
+    uintptr_t next;  // what to fetch while it is multiplied: the next panel's weights, or else itself
 };
 
 template <class Type>
@@ -135,6 +136,7 @@ void multiply_float_tile(const Product& product, const FloatPanel& panel, int fi
         totals[token] = panel.first ? PanelTotals::load(outputs + token * product.output_stride) : PanelTotals{};
     }
     for (ptrdiff_t column = 0; column < panel.count; column += 2) {
+        prefetch<1>(panel.next + column * kPanelRows * sizeof(uint16_t));
         STRATA_UNROLL
         for (int n = 0; n < 2; ++n) {
             const PanelTotals weights = PanelTotals::load(panel.weights + (column + n) * kPanelRows);
@@ -148,14 +150,17 @@ void multiply_float_tile(const Product& product, const FloatPanel& panel, int fi
 
 template <class Type>
 void multiply_floats(const Kernel&, const Product& product) {
-    constexpr int kMostColumns = 2048;  // a panel stays in the second-level cache
+    constexpr int kMostColumns = 2048;           // a panel stays in the second-level cache
+    constexpr int kMostTokensBoundByReads = 48;  // with more, fetching ahead only crowds the panel out of the cache
     const bool repays = product.tokens > kMostStreamedFloats && product.columns % 8 == 0;
     const int whole = repays ? product.rows / kPanelRows * kPanelRows : 0;
     const int step = smaller(kMostColumns, int(scratch_bytes(product.columns) / sizeof(PanelTotals)));
     for (int row = 0; row < whole; row += kPanelRows) {
         for (int first = 0; first < product.columns; first += step) {
             const int count = smaller(step, product.columns - first);
-            const FloatPanel panel{reinterpret_cast<float*>(product.scratch), row, first, count};
+            const uintptr_t next_rows = uintptr_t(product.weights) + (row + kPanelRows) * product.row_bytes;
+            const uintptr_t next = product.tokens <= kMostTokensBoundByReads ? next_rows : uintptr_t(product.scratch);
+            const FloatPanel panel{reinterpret_cast<float*>(product.scratch), row, first, count, next};
             fill_float_panel<Type>(product, panel);
             for (int token = 0; token < product.tokens; token += kFloatTileTokens) {
                 multiply_float_tile(product, panel, token);

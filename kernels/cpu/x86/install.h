@@ -91,6 +91,6 @@ void install_kernels(Kernel* table) {
 
 }  // namespace
 
-const KernelSet kKernelSet{install_kernels, {gate, add_scaled, attend, sigmoid, delta_step}};
+const KernelSet kKernelSet{install_kernels, {gate, add_scaled, &lanes::kAttentionKernels, sigmoid, delta_step}};
 
 }  // namespace strata::cpu::STRATA_ISA

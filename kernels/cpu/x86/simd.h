@@ -13,11 +13,13 @@
 #define STRATA_INLINE __forceinline
 #define STRATA_NO_INLINE __declspec(noinline)
 #define STRATA_UNROLL
+#define STRATA_UNROLL_TWICE
 #define STRATA_NO_UNROLL
 #else
 #define STRATA_INLINE inline __attribute__((always_inline))
 #define STRATA_NO_INLINE __attribute__((noinline))
 #define STRATA_UNROLL _Pragma("GCC unroll 16")
+#define STRATA_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define STRATA_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
