@@ -24,6 +24,7 @@ Api find_api() {
     bind(found.room_for, "ggml_backend_buffer_get_alloc_size");
     bind(found.fill, "ggml_backend_tensor_memset");
     bind(found.download, "ggml_backend_tensor_get");
+    bind(found.upload, "ggml_backend_tensor_set");
     bind(found.start_upload, "ggml_backend_tensor_set_async");
     bind(found.synchronize, "ggml_backend_synchronize");
     bind(found.new_event, "ggml_backend_event_new");

@@ -12,7 +12,7 @@ using ggml::Backend, ggml::Buffer, ggml::BufferType, ggml::Device, ggml::Graph, 
 
 constexpr auto kByteType = ggml::Type(24);
 constexpr auto kFailed = Status(-1);
-constexpr int kErrorLevel = 4;
+constexpr int kWarningLevel = 3, kErrorLevel = 4;
 
 enum class Usage : int { Any = 0, Weights = 1, Compute = 2 };
 
@@ -27,6 +27,13 @@ struct OptimizeParameters {
 };
 
 using Optimize = void (*)(Backend*, Graph*, OptimizeParameters*);
+
+struct Feature {
+    const char* name;  // null after the last
+    const char* value;
+};
+
+using ListFeatures = const Feature* (*)(ggml::Registry*);
 
 constexpr int kOptimizeEntry = 2;  // of Backend::events_and_optimizer
 constexpr int kMaxSizeEntry = 0;   // of BufferType::sizing
@@ -51,6 +58,7 @@ struct Api {
     size_t (*room_for)(Buffer*, const Tensor*);
     void (*fill)(Tensor*, uint8_t value, size_t offset, size_t size);
     void (*download)(const Tensor*, void* to, size_t offset, size_t size);
+    void (*upload)(Tensor*, const void* from, size_t offset, size_t size);
     void (*start_upload)(Backend*, Tensor*, const void* from, size_t offset, size_t size);
     void (*synchronize)(Backend*);
     Event* (*new_event)(Device*);

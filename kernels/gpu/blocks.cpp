@@ -72,6 +72,18 @@ void hoist_shared_expert(Graph& graph, const Block& block) {
 
 }  // namespace
 
+std::vector<Tensor> Block::weights_in(const Stacks& stacks, int count, Buffer* buffer) const {
+    std::vector<Tensor> weights;
+    for (const Tensor* product : products) {
+        Tensor& tensor = weights.emplace_back(*product->src[0]);
+        tensor.buffer = buffer;
+        tensor.data = stacks.matrix(layer->stack_of(product->src[0]), 0);
+        tensor.ne[2] = count;
+        tensor.nb[3] = count * tensor.nb[2];
+    }
+    return weights;
+}
+
 size_t hash_slot(const ggml::HashSet& set, const Tensor* tensor) {
     size_t slot = (uintptr_t(tensor) >> 4) % set.size;
     while (is_used(set, slot) && set.keys[slot] != tensor) slot = (slot + 1) % set.size;
@@ -130,23 +142,23 @@ void visit_whole(const Graph& part, const std::function<void(const Tensor*)>& vi
     }
 }
 
-void run_piece(Compute compute, Backend* backend, const Graph& graph, Piece piece) {
-    if (std::all_of(graph.nodes + piece.first, graph.nodes + piece.end, ggml::is_view)) return;
-    Graph part = graph;
-    part.nodes += piece.first;
-    part.n_nodes = piece.end - piece.first;
-    part.uid = piece.uid;
-    if (compute(backend, &part) != Status::Success) throw std::runtime_error("ggml failed to run part of a graph");
+std::vector<int> count_routes(const Block& block, const int32_t* ids) {
+    std::vector<int> routes(block.layer->experts);
+    for (int route = 0; route < block.routes(); ++route) {
+        if (ids[route] < 0 || ids[route] >= block.layer->experts) throw std::runtime_error("a router chose no expert");
+        ++routes[ids[route]];
+    }
+    return routes;
 }
 
-Redirection::Redirection(const Block& block, std::vector<Tensor>& weights, Tensor* ids) {
+Redirection::Redirection(const Block& block, std::vector<Tensor>& weights, Tensor& ids) {
     const auto redirect = [this](Tensor*& source, Tensor* to) {
         saved_.emplace_back(&source, std::exchange(source, to));
     };
     saved_.reserve(2 * weights.size());
     for (size_t index = 0; index < weights.size(); ++index) {
         redirect(block.products[index]->src[0], &weights[index]);
-        if (ids) redirect(block.products[index]->src[2], ids);
+        redirect(block.products[index]->src[2], &ids);
     }
 }
 

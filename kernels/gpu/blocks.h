@@ -21,7 +21,12 @@ struct Block {
 
     int used() const { return int(ids->ne[0]); }
     int tokens() const { return int(ids->ne[1]); }
+    int routes() const { return used() * tokens(); }
+    int id_stride() const { return int(ids->nb[1] / sizeof(int32_t)); }
     bool has(const Tensor* node) const { return std::find(nodes.begin(), nodes.end(), node) != nodes.end(); }
+
+    // For each product, a copy of its weights' tensor that shows the first `count` matrices of `stacks` in their place.
+    std::vector<Tensor> weights_in(const Stacks& stacks, int count, Buffer* buffer) const;
 };
 
 std::vector<Block> find_blocks(const Graph& graph, const FindLayer& layer_of);
@@ -42,21 +47,13 @@ void visit_whole(const Graph& part, const std::function<void(const Tensor*)>& vi
 // Where ggml keeps a tensor's use count, or would.
 size_t hash_slot(const ggml::HashSet& set, const Tensor* tensor);
 
-// Nodes for ggml to run. It keeps a CUDA graph for each first node, and replays that while the uid is the same.
-struct Piece {
-    int first, end;
-    uint64_t uid;
-};
+// The routes to each of a layer's experts. Throws std::runtime_error if an id names none.
+std::vector<int> count_routes(const Block& block, const int32_t* ids);
 
-using Compute = Status (*)(Backend*, Graph*);
-
-// Throws std::runtime_error.
-void run_piece(Compute compute, Backend* backend, const Graph& graph, Piece piece);
-
-// For as long as it lives, a block's products read other weights, and other ids if there are any.
+// For as long as it lives, a block's products read other weights and ids.
 class Redirection {
 public:
-    Redirection(const Block& block, std::vector<Tensor>& weights, Tensor* ids);
+    Redirection(const Block& block, std::vector<Tensor>& weights, Tensor& ids);
     Redirection(const Redirection&) = delete;
     ~Redirection();
 

@@ -1,12 +1,14 @@
 // One GPU's expert cache: the memory, and each layer's share of it.
 //
 // The slots lie in a buffer of the cache's own, and in the tail of llama.cpp's compute buffer, which only a long batch
-// needs. A long batch also stages whole layers at the start of the cache's buffer. The layers whose slots it overwrites
-// are filled again when a short batch next needs them.
+// needs. A staged batch borrows room from either, wherever that costs the fewest slots. The layers whose slots are
+// overwritten are filled again when a short batch next needs them.
 #pragma once
 
 #include <deque>
+#include <optional>
 
+#include "gpu/pinned_buffers.h"
 #include "gpu/uploader.h"
 
 namespace strata::gpu {
@@ -19,11 +21,15 @@ struct Budget {
 class Cache {
 public:
     // Takes over `upload_stream`.
-    Cache(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver, Report& report);
+    Cache(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver,
+          PinnedBuffers& pinned, HostExperts& host, Report& report);
 
     Device* device() const { return uploader_.stream()->device; }
+    const std::deque<Layer>& layers() const { return layers_; }
     Driver& driver() { return *driver_; }
     Buffer* buffer() const { return memory_.buffer(); }
+    PinnedBuffers& pinned() { return pinned_; }
+    HostExperts& host() { return host_; }
     Uploader& uploader() { return uploader_; }
     Swapper& swapper() { return swapper_; }
 
@@ -34,27 +40,35 @@ public:
     int layout() const { return layout_; }
 
     // A graph has been given the first `extent` bytes of the compute buffer. No swap may be under way. Slots that a
-    // long batch overlaps are given up to it, and those that a short one overlaps move for good.
-    void share(Span compute_buffer, size_t extent, bool long_batch);
+    // staged batch overlaps are given up to it, and those that a short one overlaps move for good.
+    void share(Span compute_buffer, size_t extent, bool is_staged);
 
-    // Borrows room for two layers' experts, or for one if that is all there is.
-    std::vector<uint8_t*> claim_staging();
+    // Room that doesn't overlap `taken` and that the current graph doesn't use. With nothing taken, there is always
+    // enough for one whole layer.
+    std::optional<Span> find_room(size_t bytes, Span taken) const;
 
-    // Gives these layers their slots back, if a long batch has overwritten them.
+    // Empties the slots of every layer that has any there.
+    void evict(Span span);
+
+    // Gives these layers their slots back, if a staged batch has overwritten them.
     void refill(const std::vector<Layer*>& layers);
 
     // After a failure, the tables may list experts that never arrived.
     void forget_all();
 
+    // Times some uploads of each kind. It may cost slots, and a graph must have shown the experts' tensors.
+    void time_uploads(SpeedMeter& meter);
+
 private:
-    void evict(Span span);
     void lay_out();
 
     std::deque<Layer> layers_;
     Budget budget_;
+    PinnedBuffers& pinned_;
+    HostExperts& host_;
     Report& report_;
-    size_t staging_bytes_;
     Span compute_buffer_, tail_;
+    size_t extent_ = 0;  // of the current graph in the compute buffer
     int layout_ = 0;
     Memory memory_;
     Uploader uploader_;

@@ -1,20 +1,24 @@
 // One GPU's expert engine. It is given the graphs that ggml's scheduler means for the GPU's backends.
 #pragma once
 
-#include "gpu/long_batch.h"
 #include "gpu/short_batch.h"
+#include "gpu/staged_batch.h"
 
 namespace strata::gpu {
 
+// Graphs with experts come from one thread. Others, such as a picture encoder's, may come from any thread meanwhile.
 class Engine {
 public:
-    // Whether a tensor is in this GPU's memory for experts, and whether that is pinned.
-    enum class Residence { Elsewhere, Pageable, Pinned };
+    // Whether a tensor is in this GPU's memory for experts, and of which kind.
+    enum class Residence { Elsewhere, Mapped, Unpinned, Pinned };
     using FindResidence = std::function<Residence(const Tensor*)>;
 
     // Takes over `upload_stream`, which is one of the GPU's backends as ggml made it.
     Engine(std::deque<Layer> layers, Budget budget, Backend* upload_stream, MakeDriver make_driver,
-           FindResidence residence_of, const Settings& settings, Report& report);
+           FindResidence residence_of, PinnedBuffers& pinned, HostExperts& host, const Settings& settings,
+           Report& report);
+
+    Cache& cache() { return cache_; }
 
     // A new graph is about to be allocated.
     void optimize(Backend* backend, Graph& graph, const OptimizeParameters& parameters);
@@ -42,17 +46,23 @@ private:
     Layer* layer_of(const Tensor* node);
     std::vector<Block> blocks_in(const Graph& graph);
     bool is_long(const Graph& graph) const;
-    void share_compute_buffer(const Graph& graph, Buffer* buffer, bool long_batch);
-    Split& split_of(Backend* backend, const Graph& graph);
+    void share_compute_buffer(const Graph& graph, Buffer* buffer, bool is_staged);
+    void drop_survey(Backend* backend);
+    Split* split_of(Backend* backend, const Graph& graph);
+    void run(Backend* backend, const Graph& graph, Split& split);
 
     Compute compute_;
     FindResidence residence_of_;
     const Settings& settings_;
     Report& report_;
     Cache cache_;
+    HostRunner host_;
+    Launcher launcher_;
     ShortBatches short_batches_;
-    LongBatches long_batches_;
-    Backend* model_backend_ = nullptr;  // whose compute buffer has slots in it. It runs before a draft head's.
+    StagedBatches staged_batches_;
+    // Whose compute buffer has slots in it. It runs before a draft head's.
+    std::atomic<Backend*> model_backend_{nullptr};
+    std::mutex surveys_mutex_;  // for the map itself: each survey is used only by its backend's thread
     std::map<Backend*, Survey> surveys_;
 };
 

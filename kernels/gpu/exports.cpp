@@ -10,6 +10,16 @@ using ggml::attempt;
 
 STRATA_EXPORT int strata_gpu_serves(Device* device) { return driver_for(device) != nullptr; }
 
+// Before the experts are loaded. The arguments are PinnedBuffers::Sizes.
+STRATA_EXPORT Code strata_gpu_reserve(Device* device, int experts, uint64_t batch_routes, uint64_t cpu_routes,
+                                      uint64_t route_bytes, uint64_t bounce_bytes) {
+    return attempt([=] {
+        DeviceHooks::of(device).reserve(
+            {experts, int(batch_routes), int(cpu_routes), size_t(route_bytes), size_t(bounce_bytes)});
+        return Failure{};
+    });
+}
+
 // The buffer type to load the experts of the device's layers into.
 STRATA_EXPORT BufferType* strata_gpu_buffer_type(Device* device, int pinned) {
     return DeviceHooks::of(device).expert_type(pinned);
@@ -31,10 +41,40 @@ STRATA_EXPORT Code strata_gpu_open(Device* device, uint64_t own_bytes, uint64_t 
     return attempt([=] { return DeviceHooks::of(device).open({size_t(own_bytes), size_t(tail_bytes)}), Failure{}; });
 }
 
+// `bytes` is the most to pin, and becomes how much of that the system refused.
+STRATA_EXPORT Code strata_gpu_pin_tier(uint64_t* bytes) {
+    return attempt([=] { return *bytes = DeviceHooks::pin_tier(size_t(*bytes)), Failure{}; });
+}
+
 // Between steps.
-STRATA_EXPORT void strata_gpu_set(float fetch_share, int swaps, int threads, int short_batch, int force_odd_to_cpu,
-                                  int on_disk) {
-    DeviceHooks::settings() = {fetch_share, swaps, threads, short_batch, force_odd_to_cpu != 0, on_disk != 0};
+STRATA_EXPORT void strata_gpu_set(const Speeds* speeds, int swaps, int threads, int force_odd_to_cpu,
+                                  int force_whole_layers) {
+    DeviceHooks::settings() = {*speeds, swaps, threads, force_odd_to_cpu != 0, force_whole_layers != 0};
+}
+
+// From now on, the blocks of each step are timed.
+STRATA_EXPORT void strata_gpu_start_timing() { DeviceHooks::report().meter.emplace(); }
+
+STRATA_EXPORT void strata_gpu_stop_timing() { DeviceHooks::report().meter.reset(); }
+
+// Before the timing stops. It times some uploads too.
+STRATA_EXPORT Code strata_gpu_take_speeds(Speeds* speeds) {
+    return attempt([=] {
+        DeviceHooks::time_uploads();
+        *speeds = DeviceHooks::report().meter->speeds();
+        return std::exchange(DeviceHooks::report().failure, {});
+    });
+}
+
+// The number of the self-check's next batch, or -1 after its last.
+STRATA_EXPORT void strata_gpu_turn_route_log(int page) { DeviceHooks::report().routes.turn_to(page); }
+
+// A ggml_backend_sched_eval_callback, for the self-check's plain path.
+STRATA_EXPORT bool strata_gpu_follow_routes(Tensor* node, bool is_asking, void*) {
+    const RouteLog& routes = DeviceHooks::report().routes;
+    if (is_asking) return routes.has(node);
+    routes.follow(node);
+    return true;
 }
 
 // Whether results since the last call are wrong. Later ones are not affected.
@@ -48,5 +88,7 @@ STRATA_EXPORT void strata_gpu_counters(uint64_t* values) {
 }
 
 STRATA_EXPORT void strata_gpu_close() { DeviceHooks::close_all(); }
+
+STRATA_EXPORT void strata_gpu_release() { DeviceHooks::release_all(); }
 
 }  // namespace strata::gpu

@@ -4,23 +4,34 @@
 
 #include <map>
 
+#include "ggml/executor.h"
 #include "gpu/blocks.h"
+#include "gpu/pinned_buffers.h"
+#include "gpu/status.h"
 
 namespace strata::gpu {
 
-// The memory that all of a GPU's host blocks share. They run one at a time.
-class HostMemory {
+class HostBlock;
+
+// What all of a GPU's host blocks share. They run one at a time.
+class HostRunner {
 public:
-    explicit HostMemory(Device* device) : pinned_(device), ids_(kMostRoutes) {}
+    HostRunner(const PinnedBuffers& pinned, const Settings& settings, Report& report);
 
     int32_t* ids() { return ids_.data(); }  // -1 for a route that is not the CPU's
+
+    // `experts` and `routes` are how many of each it has. Throws std::bad_alloc.
+    void compute(const HostBlock& block, const Layer& layer, int experts, int routes);
 
 private:
     friend class HostBlock;
 
     void* constant(const Tensor* tensor);
 
-    GrowingMemory pinned_;
+    const PinnedBuffers& pinned_;
+    const Settings& settings_;
+    Report& report_;
+    ggml::Executor executor_;
     std::shared_ptr<uint8_t[]> scratch_;
     size_t scratch_bytes_ = 0;
     std::vector<int32_t> ids_;
@@ -29,23 +40,33 @@ private:
 
 class HostBlock {
 public:
-    // Whether the block's routes can be divided between the GPU and the CPU.
-    static bool can_copy(const Graph& graph, const Block& block);
+    // Whether the block can be copied as it is, with a row for each of its routes.
+    static bool can_copy(const Graph& graph, const Block& block, const PinnedBuffers& pinned);
 
-    HostBlock(const Block& block, HostMemory& memory);
+    // How many of its routes a packed copy can have. It is 0 for a shape that can't be packed.
+    static int most_packed_routes(const Graph& graph, const Block& block, const PinnedBuffers& pinned);
+
+    // A packed copy has only `packed_routes` of the routes, each as if it were a token that uses one expert.
+    HostBlock(const Block& block, HostRunner& runner, std::optional<int> packed_routes = {});
     HostBlock(const HostBlock&) = delete;
 
     const Graph& graph() const { return graph_; }
-    const std::vector<Post::Input>& inputs() const { return inputs_; }
-    const uint8_t* rows() const { return pinned_->data(); }
+    uint8_t* rows() const { return rows_; }
+
+    struct Input {
+        const Tensor* original;
+        uint8_t* copy;
+    };
+    const std::vector<Input>& inputs() const { return inputs_; }
 
 private:
     Tensor* add(const Tensor* original, void* data, bool is_leaf);
     void count_uses();
 
-    std::shared_ptr<Memory> pinned_;  // the result, and then the inputs
+    Buffer* buffer_;
+    uint8_t* rows_;  // the result, which the inputs follow
     std::shared_ptr<uint8_t[]> scratch_;
-    std::vector<Post::Input> inputs_;
+    std::vector<Input> inputs_;
     std::map<const Tensor*, Tensor> copies_;
     std::vector<Tensor*> nodes_, keys_;
     std::vector<uint32_t> used_;

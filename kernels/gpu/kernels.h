@@ -1,7 +1,7 @@
 // Strata's GPU kernels. They only move bytes and signal: all arithmetic is ggml's, and all decisions are the host's.
 //
-// The same source runs under CUDA and on the test device. For each of a kernel's `blocks()`, one thread calls `enter`,
-// and unless that says to skip the block, every thread then calls `work`. One thread calls Post's `leave` last.
+// The same source runs under CUDA and in the tests. For each of a kernel's `blocks()`, one thread calls `enter`, and
+// unless that returns a copy of no bytes, every thread then calls `work`. One thread calls Post's `leave` last.
 #pragma once
 
 #include <atomic>
@@ -22,24 +22,25 @@ namespace strata::gpu {
 
 constexpr int kMostStacks = 3;  // gate, up and down
 constexpr int kMostInputs = 6;
-constexpr int kMostRoutes = 16384;
+constexpr int kMostRoutes = 16384;  // of a short batch, and of the CPU in a staged one
 constexpr int kMostFetches = 32;
-constexpr int kBlocksPerMove = 8;
+constexpr int kBlocksPerCopy = 3;
 constexpr size_t kPadding = 1024;  // ggml's kernels read up to 512 values past a stack, and they must be finite
 
-// One expert's matrices, from one place in a set of stacks to another.
-struct alignas(8) Move {
-    int32_t from, to;
+struct Copy {
+    const uint8_t* from;
+    uint8_t* to;
+    size_t bytes;
 };
 
-// In pinned memory. The three numbers count expert blocks, so that none ever has to be cleared.
+// In pinned memory. The three numbers count a step's expert blocks from 1, and the host clears them between steps.
 struct Mailbox {
-    alignas(64) uint32_t posted;             // by the GPU: the ids and inputs are here
-    uint32_t late;                           // by the GPU: it gave up waiting
-    alignas(64) uint32_t ordered;            // by the host: `fetches` and `slots` are here
-    alignas(64) uint32_t answered;           // by the host: the CPU's rows are here
-    alignas(64) Move fetches[kMostFetches];  // `to` is -1 for none
-    alignas(64) int32_t slots[kMostRoutes];  // for a route of the CPU's, the complement of a stand-in slot
+    alignas(64) uint32_t posted;                           // by the GPU: the ids and inputs are here
+    uint32_t late;                                         // by the GPU: it gave up waiting
+    alignas(64) uint32_t ordered;                          // by the host: `fetches` and `slots` are here
+    alignas(64) uint32_t answered;                         // by the host: the CPU's rows are here
+    alignas(64) Copy fetches[kMostFetches * kMostStacks];  // the unused ones have no bytes
+    alignas(64) int32_t slots[kMostRoutes];                // for a route of the CPU's, the complement of a stand-in
     alignas(64) int32_t ids[kMostRoutes];
 };
 
@@ -98,9 +99,15 @@ Item fresh(const Item* place) {
 inline uint64_t nanoseconds() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
-// A layer's dense work takes a fraction of a millisecond. A longer wait isn't worth a core.
+// A layer's dense work takes a fraction of a millisecond, and a longer wait isn't worth a core. But on Windows any nap
+// lasts until the next tick of a 16 ms timer, and the GPU would stand still for that long at every block.
+#ifdef _WIN32
+constexpr uint64_t kLongestSpin = 200'000'000;  // nanoseconds
+#else
+constexpr uint64_t kLongestSpin = 1'000'000;
+#endif
 inline void rest(uint64_t waited_nanoseconds) {
-    if (waited_nanoseconds > 1'000'000) return std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (waited_nanoseconds > kLongestSpin) return std::this_thread::sleep_for(std::chrono::microseconds(50));
     if (waited_nanoseconds > 20'000) std::this_thread::yield();
 }
 
@@ -126,19 +133,18 @@ STRATA_DEVICE inline void copy(const uint8_t* from, uint8_t* to, size_t bytes, L
     for (next = chunks * sizeof(Chunk) + lane.index; next < bytes; next += step) to[next] = fresh(from + next);
 }
 
-// Two sets of stacks that hold matrices of the same sizes.
-struct Mover {
-    const uint8_t* from[kMostStacks];
-    uint8_t* to[kMostStacks];
-    size_t bytes[kMostStacks];  // of one matrix; 0 past the last stack
+// A copy that the host has listed in pinned memory. It is shared by kBlocksPerCopy consecutive blocks.
+STRATA_DEVICE inline Copy listed(const Copy* list, int block) {
+    const Copy* entry = list + block / kBlocksPerCopy;
+    return {fresh(&entry->from), fresh(&entry->to), fresh(&entry->bytes)};
+}
 
-    STRATA_DEVICE void move(Move move, int block, Lane lane) const {
-        const Lane wide{block % kBlocksPerMove * lane.count + lane.index, kBlocksPerMove * lane.count};
-        for (int stack = 0; stack < kMostStacks && bytes[stack]; ++stack) {
-            copy(from[stack] + move.from * bytes[stack], to[stack] + move.to * bytes[stack], bytes[stack], wide);
-        }
-    }
-};
+// One block's share of a listed copy. One with no source writes zeros.
+STRATA_DEVICE inline void copy_share(Copy whole, int block, Lane lane) {
+    const Lane wide{block % kBlocksPerCopy * lane.count + lane.index, kBlocksPerCopy * lane.count};
+    if (whole.from) return copy(whole.from, whole.to, whole.bytes, wide);
+    for (size_t index = wide.index; index < whole.bytes; index += wide.count) whole.to[index] = 0;
+}
 
 // The GPU's end of one expert block's exchange with the host.
 struct Exchange {
@@ -165,25 +171,23 @@ struct Exchange {
 
 // Sends a block's ids and inputs to the host. With no mailbox, it only records the ids.
 struct Post {
-    struct Input {
-        const uint8_t* from;
-        uint8_t* to;
-        size_t bytes;
-    };
-
     Exchange exchange;
     const int32_t* ids;
     int32_t* packed_ids;
     int id_stride, used, tokens;
-    Input inputs[kMostInputs];
+    Copy inputs[kMostInputs];
 
     int blocks() const { return 1; }
-    STRATA_DEVICE Move enter(int) const { return {0, exchange.mailbox && fresh(&exchange.routes->late) ? -1 : 0}; }
-    STRATA_DEVICE void work(Move, int, Lane lane) const {
+    STRATA_DEVICE Copy enter(int) const {
+        if (exchange.mailbox && fresh(&exchange.routes->late)) return {};
+        return {reinterpret_cast<const uint8_t*>(ids), reinterpret_cast<uint8_t*>(packed_ids),
+                sizeof(int32_t) * used * tokens};
+    }
+    STRATA_DEVICE void work(Copy, int, Lane lane) const {
         for (int route = lane.index; route < used * tokens; route += lane.count) {
             packed_ids[route] = ids[size_t(route / used) * id_stride + route % used];
         }
-        for (const Input& input : inputs) copy(input.from, input.to, input.bytes, lane);
+        for (const Copy& input : inputs) copy(input.from, input.to, input.bytes, lane);
     }
     STRATA_DEVICE void leave() const {
         if (exchange.mailbox) release(&exchange.mailbox->posted, exchange.number);
@@ -193,21 +197,21 @@ struct Post {
 // Waits for the host's orders. Reads the experts that they name into slots, and (in the last block) each route's slot.
 struct Fetch {
     Exchange exchange;
-    Mover mover;
     int most_fetches, used, tokens;
 
-    int blocks() const { return most_fetches * kBlocksPerMove + 1; }
-    STRATA_DEVICE Move enter(int block) const {
+    int blocks() const { return most_fetches * kMostStacks * kBlocksPerCopy + 1; }
+    STRATA_DEVICE bool is_last(int block) const { return block == most_fetches * kMostStacks * kBlocksPerCopy; }
+    STRATA_DEVICE Copy enter(int block) const {
         const bool in_time = exchange.await(&exchange.mailbox->ordered);
-        if (block == most_fetches * kBlocksPerMove) return {in_time, 0};
-        const Move* fetch = exchange.mailbox->fetches + block / kBlocksPerMove;
-        return in_time ? Move{fresh(&fetch->from), fresh(&fetch->to)} : Move{0, -1};
+        if (!is_last(block)) return in_time ? listed(exchange.mailbox->fetches, block) : Copy{};
+        return {in_time ? reinterpret_cast<const uint8_t*>(exchange.mailbox->slots) : nullptr,
+                reinterpret_cast<uint8_t*>(exchange.routes->slots), sizeof(int32_t) * used * tokens};
     }
-    STRATA_DEVICE void work(Move move, int block, Lane lane) const {
-        if (block < most_fetches * kBlocksPerMove) return mover.move(move, block, lane);
+    STRATA_DEVICE void work(Copy task, int block, Lane lane) const {
+        if (!is_last(block)) return copy_share(task, block, lane);
         for (int route = lane.index; route < used * tokens; route += lane.count) {
             // With no orders the step fails, but its products still run, and need slots that exist.
-            const int32_t slot = move.from ? fresh(exchange.mailbox->slots + route) : route % used;
+            const int32_t slot = task.from ? fresh(exchange.mailbox->slots + route) : route % used;
             exchange.routes->slots[route] = slot < 0 ? ~slot : slot;
             exchange.routes->on_cpu[route] = slot < 0;
         }
@@ -223,34 +227,43 @@ struct Collect {
     int routes;
 
     int blocks() const { return routes; }
-    STRATA_DEVICE Move enter(int route) const {
-        return {0, exchange.routes->on_cpu[route] && exchange.await(&exchange.mailbox->answered) ? 0 : -1};
+    STRATA_DEVICE Copy enter(int route) const {
+        if (!exchange.routes->on_cpu[route] || !exchange.await(&exchange.mailbox->answered)) return {};
+        return {rows + route * row_bytes, results + route * row_bytes, row_bytes};
     }
-    STRATA_DEVICE void work(Move, int route, Lane lane) const {
-        copy(rows + route * row_bytes, results + route * row_bytes, row_bytes, lane);
-    }
+    STRATA_DEVICE void work(Copy row, int, Lane lane) const { copy(row.from, row.to, row.bytes, lane); }
 };
 
-// Copies a layer's cached experts into its staged stacks, and (in the last block) clears the padding after those.
+// Does a list of copies to the GPU's memory, none of which may read what another writes.
 struct Gather {
-    Mover mover;
-    const Move* moves;  // pinned
-    int count, experts;
+    const Copy* copies;  // pinned
+    int count;
 
-    int blocks() const { return count * kBlocksPerMove + 1; }
-    STRATA_DEVICE Move enter(int block) const {
-        const Move* move = moves + block / kBlocksPerMove;
-        return block < count * kBlocksPerMove ? Move{fresh(&move->from), fresh(&move->to)} : Move{0, 0};
-    }
-    STRATA_DEVICE void work(Move move, int block, Lane lane) const {
-        if (block < count * kBlocksPerMove) return mover.move(move, block, lane);
-        for (int stack = 0; stack < kMostStacks && mover.bytes[stack]; ++stack) {
-            uint8_t* padding = mover.to[stack] + experts * mover.bytes[stack];
-            for (size_t index = lane.index; index < kPadding; index += lane.count) padding[index] = 0;
-        }
-    }
+    int blocks() const { return count * kBlocksPerCopy; }
+    STRATA_DEVICE Copy enter(int block) const { return listed(copies, block); }
+    STRATA_DEVICE void work(Copy task, int block, Lane lane) const { copy_share(task, block, lane); }
 };
 
-using Kernel = std::variant<Post, Fetch, Collect, Gather>;
+// Packs some routes' rows of a tensor into pinned memory, or unpacks them from there. It has a block for each.
+struct Pack {
+    const int32_t* routes;  // pinned
+    int count, used;
+    uint8_t* tensor;
+    size_t token_stride, route_stride;  // the second is 0 if a token's routes share one row
+    uint8_t* packed;
+    size_t row_bytes;
+    bool unpacks;
+
+    int blocks() const { return count; }
+    STRATA_DEVICE Copy enter(int block) const {
+        const int route = fresh(routes + block);
+        uint8_t* in_tensor = tensor + route / used * token_stride + route % used * route_stride;
+        uint8_t* in_pack = packed + block * row_bytes;
+        return unpacks ? Copy{in_pack, in_tensor, row_bytes} : Copy{in_tensor, in_pack, row_bytes};
+    }
+    STRATA_DEVICE void work(Copy row, int, Lane lane) const { copy(row.from, row.to, row.bytes, lane); }
+};
+
+using Kernel = std::variant<Post, Fetch, Collect, Gather, Pack>;
 
 }  // namespace strata::gpu

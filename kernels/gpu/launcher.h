@@ -1,10 +1,11 @@
-// A thread that feeds the GPU's stream while the caller answers it.
+// A thread that feeds the GPU's streams while the caller computes for it.
 //
 // Any call to the driver may block until the GPU has caught up, and the GPU may be waiting for the host. So the thread
 // that the GPU waits for makes none.
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <future>
 #include <mutex>
@@ -25,11 +26,10 @@ public:
         thread_.join();
     }
 
-    // One task at a time.
+    // Tasks run in the order given.
     std::future<void> start(std::function<void()> work) {
         std::unique_lock lock(mutex_);
-        task_ = std::packaged_task<void()>(std::move(work));
-        std::future<void> ending = task_.get_future();
+        std::future<void> ending = tasks_.emplace_back(std::move(work)).get_future();
         lock.unlock();
         changed_.notify_one();
         return ending;
@@ -39,9 +39,10 @@ private:
     void serve() {
         for (;;) {
             std::unique_lock lock(mutex_);
-            changed_.wait(lock, [this] { return closing_ || task_.valid(); });
+            changed_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
             if (closing_) return;
-            std::packaged_task<void()> task = std::move(task_);
+            std::packaged_task<void()> task = std::move(tasks_.front());
+            tasks_.pop_front();
             lock.unlock();
             task();
         }
@@ -49,7 +50,7 @@ private:
 
     std::mutex mutex_;
     std::condition_variable changed_;
-    std::packaged_task<void()> task_;
+    std::deque<std::packaged_task<void()>> tasks_;
     bool closing_ = false;
     std::thread thread_;
 };

@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "ggml/block.h"
+#include "gpu/kernels.h"
 #include "gpu/resources.h"
 #include "gpu/slot_table.h"
 #include "tiers/catalog.h"
@@ -15,7 +17,11 @@ struct Stack {
     std::shared_ptr<tiers::File> file;
     uint64_t offset;
     size_t matrix_bytes;
-    const uint8_t* pinned = nullptr;  // known once a graph has shown the tensor
+
+    // These are known once a graph has shown the tensor.
+    ggml::ExpertName name_says = {};
+    const uint8_t* memory = nullptr;  // null if it is only mapped, when touching it may fail with a signal
+    bool is_pinned = false;
 };
 
 struct Layer {
@@ -42,7 +48,7 @@ struct Layer {
     Span region() const { return {start, bytes_for(slots)}; }
 
     bool is_pinned() const {
-        return std::all_of(stacks.begin(), stacks.end(), [](const Stack& stack) { return stack.pinned; });
+        return std::all_of(stacks.begin(), stacks.end(), [](const Stack& stack) { return stack.is_pinned; });
     }
 
     size_t expert_bytes() const {
@@ -58,27 +64,20 @@ struct Layer {
         }
         return -1;
     }
-
-    // A copy of a stack's tensor that shows stacks on the GPU in its place.
-    Tensor stand_in(const Tensor* weights, Buffer* buffer, uint8_t* place, int count) const {
-        Tensor tensor = *weights;
-        tensor.buffer = buffer;
-        tensor.data = place + stack_offset(stack_of(weights), count);
-        tensor.ne[2] = count;
-        tensor.nb[3] = count * tensor.nb[2];
-        return tensor;
-    }
-
-    // From the pinned experts to stacks on the GPU.
-    Mover mover_to(uint8_t* place, int count) const {
-        Mover mover{};
-        for (size_t stack = 0; stack < stacks.size(); ++stack) {
-            mover.from[stack] = stacks[stack].pinned;
-            mover.to[stack] = place + stack_offset(stack, count);
-            mover.bytes[stack] = stacks[stack].matrix_bytes;
-        }
-        return mover;
-    }
 };
+
+// Room on the GPU for `capacity` of a layer's experts.
+struct Stacks {
+    const Layer* layer = nullptr;
+    uint8_t* start = nullptr;
+    int capacity = 0;
+
+    uint8_t* matrix(size_t stack, int index) const {
+        return start + layer->stack_offset(stack, capacity) + index * layer->stacks[stack].matrix_bytes;
+    }
+    Span span() const { return {start, capacity ? layer->bytes_for(capacity) : 0}; }
+};
+
+inline Stacks slots_of(const Layer& layer) { return {&layer, layer.start, layer.slots}; }
 
 }  // namespace strata::gpu

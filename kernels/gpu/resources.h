@@ -19,6 +19,7 @@ struct Span {
 
     uint8_t* end() const { return start + size; }
     bool overlaps(Span other) const { return size && other.size && start < other.end() && other.start < end(); }
+    bool contains(Span other) const { return start <= other.start && other.end() <= end(); }
 };
 
 class Memory {
@@ -47,6 +48,15 @@ public:
         return tensor;
     }
 
+    // Shows `used` ids for each token, packed at the start of the memory.
+    Tensor as_ids(int used, int tokens) const {
+        Tensor tensor = bytes_at({data(), used * tokens * sizeof(int32_t)});
+        tensor.type = ggml::Type::I32;
+        tensor.ne[0] = used, tensor.ne[1] = tokens;
+        tensor.nb[0] = sizeof(int32_t), tensor.nb[1] = used * sizeof(int32_t);
+        return tensor;
+    }
+
     void clear(Span span) const {
         Tensor tensor = bytes_at(span);
         api().fill(&tensor, 0, 0, span.size);
@@ -60,23 +70,6 @@ private:
     }
 
     std::unique_ptr<Buffer, void (*)(Buffer*)> buffer_;
-};
-
-// Pinned memory that grows. Whoever still holds the smaller piece keeps it.
-class GrowingMemory {
-public:
-    explicit GrowingMemory(Device* device) : device_(device) {}
-
-    std::shared_ptr<Memory> at_least(size_t bytes) {
-        if (!memory_ || memory_->size() < bytes) {
-            memory_ = std::make_shared<Memory>(Memory::pinned(device_, aligned(bytes + bytes / 2 + 1)));
-        }
-        return memory_;
-    }
-
-private:
-    Device* device_;
-    std::shared_ptr<Memory> memory_;
 };
 
 class Marker {

@@ -22,10 +22,7 @@ void SlotTable::clear() {
 }
 
 std::vector<Move> SlotTable::fill(int slots) {
-    owners_.resize(slots_.size());
-    std::iota(owners_.begin(), owners_.end(), 0);
-    std::stable_sort(owners_.begin(), owners_.end(),
-                     [this](int one, int other) { return ranking_.score(one) > ranking_.score(other); });
+    owners_ = absent();
     owners_.resize(slots);
     std::sort(owners_.begin(), owners_.end());  // neighbours are then copied together
     std::vector<Move> moves;
@@ -54,11 +51,30 @@ void SlotTable::note(const std::vector<int>& routes, int tokens) {
     }
 }
 
+std::vector<int> SlotTable::absent() const { return misses(std::vector<int>(slots_.size(), 1)); }
+
+std::vector<int> SlotTable::misses(const std::vector<int>& routes) const {
+    std::vector<int> experts;
+    for (int expert = 0; expert < int(routes.size()); ++expert) {
+        if (routes[expert] && slots_[expert] < 0) experts.push_back(expert);
+    }
+    return ranking_.sorted(std::move(experts));
+}
+
+bool SlotTable::is_spare(int slot, const std::vector<int>& routes) const {
+    return is_steady(slot) && (owners_[slot] < 0 || !routes[owners_[slot]]);
+}
+
+int SlotTable::spare_slots(const std::vector<int>& routes) const {
+    int count = 0;
+    for (int slot = 0; slot < int(owners_.size()); ++slot) count += is_spare(slot, routes);
+    return count;
+}
+
 int SlotTable::victim(const std::vector<int>& routes) const {
     int found = -1;
     for (int slot = 0; slot < int(owners_.size()); ++slot) {
-        if (!is_steady(slot) || (owners_[slot] >= 0 && routes[owners_[slot]])) continue;
-        if (found < 0 || worth(slot) < worth(found)) found = slot;
+        if (is_spare(slot, routes) && (found < 0 || worth(slot) < worth(found))) found = slot;
     }
     return found;
 }
@@ -70,44 +86,43 @@ Move SlotTable::replace(int slot, int expert, int listing) {
     return {expert, slot};
 }
 
-SlotTable::Orders SlotTable::plan(const std::vector<int>& routes, int tokens, const Limits& limits) {
-    list_arrivals();
-    note(routes, tokens);
-    std::vector<int> misses;
-    for (int expert = 0; expert < int(routes.size()); ++expert) {
-        if (routes[expert] && slots_[expert] == kAbsent) misses.push_back(expert);
-    }
-    std::sort(misses.begin(), misses.end(),
-              [this](int one, int other) { return ranking_.score(one) > ranking_.score(other); });
-    fetches_owed_ = std::fmod(fetches_owed_, 1.0f) + limits.fetch_share * float(misses.size());
-    const size_t fetches = std::min(int(fetches_owed_), limits.fetches);
-    const int swaps = std::min(limits.swaps, int(owners_.size()) - limits.used);  // `used` slots are never mid-swap
-    Orders orders;
-    for (const int expert : misses) {
-        const bool fetches_it = orders.fetches.size() < fetches;
-        const int slot = fetches_it || int(under_way_.size()) < swaps ? victim(routes) : -1;
-        if (slot < 0) break;
-        if (fetches_it) {
-            orders.fetches.push_back(replace(slot, expert, slot));
-            continue;
-        }
-        if (ranking_.score(expert) < kLead * worth(slot) + kLeastLead) break;
-        endings_[slot].store(kUnderWay, std::memory_order_relaxed);
-        under_way_.push_back(slot);
-        orders.swaps.push_back(replace(slot, expert, kArriving));
-    }
-    return orders;
+// -1 if there is none.
+int SlotTable::slot_earned_by(int expert, const std::vector<int>& routes) const {
+    const int slot = victim(routes);
+    return slot >= 0 && ranking_.score(expert) >= kLead * worth(slot) + kLeastLead ? slot : -1;
 }
 
-void SlotTable::fill_gaps(int32_t* slots, int used, int tokens) const {
-    for (int32_t* const end = slots + used * tokens; slots != end; slots += used) {
-        int next = 0;
-        for (int route = 0; route < used; ++route) {
-            if (slots[route] >= 0) continue;
-            while (!is_steady(next) || std::find(slots, slots + used, next) != slots + used) ++next;
-            slots[route] = ~next++;
-        }
+std::vector<Move> SlotTable::fetch(const std::vector<int>& experts, const std::vector<int>& routes) {
+    std::vector<Move> moves;
+    for (const int expert : experts) {
+        const int slot = victim(routes);
+        moves.push_back(replace(slot, expert, slot));
     }
+    return moves;
+}
+
+std::vector<Move> SlotTable::swap_in(const std::vector<int>& experts, const std::vector<int>& routes, int most) {
+    std::vector<Move> moves;
+    for (const int expert : ranking_.sorted(experts)) {
+        if (slots_[expert] != kAbsent) continue;
+        const int slot = int(under_way_.size()) < most ? slot_earned_by(expert, routes) : -1;
+        if (slot < 0) break;
+        endings_[slot].store(kUnderWay, std::memory_order_relaxed);
+        under_way_.push_back(slot);
+        moves.push_back(replace(slot, expert, kArriving));
+    }
+    return moves;
+}
+
+std::vector<Move> SlotTable::adopt(const std::vector<int>& experts) {
+    const std::vector<int> no_routes(slots_.size());
+    std::vector<Move> moves;
+    for (const int expert : ranking_.sorted(experts)) {
+        const int slot = slot_earned_by(expert, no_routes);
+        if (slot < 0) break;
+        moves.push_back(replace(slot, expert, slot));
+    }
+    return moves;
 }
 
 }  // namespace strata::gpu

@@ -3,9 +3,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "ggml/export.h"
+#include "gpu/route_log.h"
+#include "gpu/speed_meter.h"
 #include "tiers/counters.h"
 
 namespace strata::gpu {
@@ -14,31 +17,41 @@ using ggml::Code;
 using ggml::Failure;
 
 struct Settings {
-    float fetch_share = 0;
+    Speeds speeds;
     int swaps = 0;  // that a layer may have under way
     int threads = 1;
-    int short_batch = 256;          // tokens; a longer batch is staged
-    bool force_odd_to_cpu = false;  // for the self-check, so that the CPU has experts to compute at any cache size
-    bool on_disk = false;           // whether the CPU may have to wait for a read
+
+    // For the self-check, so that a few tokens take every path at any cache size and any speeds.
+    bool force_odd_to_cpu = false;  // and no batch of up to kLongestShortBatch tokens is staged
+    bool force_whole_layers = false;
+
+    bool sends_to_cpu(int expert) const { return force_odd_to_cpu && expert % 2; }
 };
 
 // The order is part of the C interface.
 enum Counter {
     kRoutes,
     kHits,
-    kFetches,
+    kFetches,  // experts that were uploaded because a block had missed them
+    kGuesses,  // and those that were uploaded before its routes were known
     kSwaps,
     kFailedSwaps,
     kBytes,
     kStagedBlocks,
+    kUndividedBlocks,  // staged ones of a shape that the CPU can take no part of
     kRefills,
+    kRecordings,
+    kReplays,
+    kHolds,  // blocks whose answer the launcher had to wait for
     kUnpinnedBytes,
     kCounters
 };
 
 struct Report {
     std::atomic<uint64_t> counters[kCounters] = {};
-    Failure failure;  // why results are wrong since it was last taken
+    Failure failure;                  // why results are wrong since it was last taken
+    std::optional<SpeedMeter> meter;  // while speeds are measured, on tokens that must not count in the rankings
+    RouteLog routes;
 
     void count(Counter counter, uint64_t amount = 1) { counters[counter].fetch_add(amount, std::memory_order_relaxed); }
 

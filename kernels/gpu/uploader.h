@@ -2,38 +2,51 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
 #include "gpu/driver.h"
-#include "gpu/layer.h"
+#include "gpu/host_experts.h"
 #include "gpu/status.h"
+#include "tiers/reader.h"
 
 namespace strata::gpu {
 
-// For one thread at a time.
+// For one thread at a time. What isn't pinned goes through `bounce`, in loads: one is sent while the next is read.
 class Uploader {
 public:
-    // Takes over `stream`. `memory` is any of the GPU's.
-    Uploader(Backend* stream, const Memory& memory, Report& report);
+    // Takes over `stream`. `memory` is any of the GPU's, and `bounce` is whole pages of pinned memory.
+    Uploader(Backend* stream, const Memory& memory, Span bounce, Report& report);
     ~Uploader() { api().synchronize(stream()); }
 
     Backend* stream() const { return stream_.get(); }
 
-    // Starts to copy experts into stacks of `count` at `place`. Returns why a read failed, or nothing. Zeros take the
-    // place of what can't be read.
-    std::string start(const Layer& layer, const std::vector<Move>& moves, uint8_t* place, int count);
+    void add(const Stacks& target, const std::vector<Transfer>& transfers);
+
+    // Returns once all that was added is on the stream. Zeros take the place of what can't be read.
+    Failure finish();
 
 private:
-    void send(const uint8_t* pinned, Span target);
-    std::string send_from_file(const tiers::File& file, uint64_t offset, Span target);
+    struct Load {
+        Span room;
+        Marker sent;
+        size_t used = 0;
+        std::deque<tiers::Read> reads = {};
+        std::vector<Copy> copies = {};
+    };
+
+    void send(Copy copy);
+    void send_pinned(const Stacks& target, const std::vector<Transfer>& transfers);
+    void bounce(const Stack& stack, int expert, const Transfer::Part& part, uint8_t* to);
+    uint8_t* room_for(size_t bytes);
+    void flush(Load& load);
 
     std::unique_ptr<Backend, void (*)(Backend*)> stream_;
     const Memory& memory_;
     Report& report_;
-    // What isn't pinned is read from the file, not the mapping, so that a failed read is an error and not a signal.
-    Memory bounce_;
-    std::vector<Marker> sent_;  // for each part of `bounce_`
-    size_t turn_ = 0;
+    std::deque<Load> loads_;
+    size_t turn_ = 0;  // the load that is being filled
+    tiers::Reader reader_{true};
 };
 
 // Does swaps in the background. Of the threads that work during a step, only this and the launcher call the driver.
@@ -42,16 +55,16 @@ public:
     Swapper(Uploader& uploader, Driver& driver, Report& report);
     ~Swapper();
 
-    void add(Layer& layer, const std::vector<Move>& swaps);
+    void add(Layer& layer, const std::vector<Transfer>& swaps);
 
     // Waits until every swap has ended. The uploader is then the caller's, until the next `add`.
     void drain();
 
 private:
-    using Batch = std::vector<std::pair<Layer*, Move>>;
+    using Batch = std::vector<std::pair<Layer*, Transfer>>;
 
     void serve();
-    void copy(const Batch& batch);
+    void copy(Batch batch);
 
     Uploader& uploader_;
     Driver& driver_;

@@ -17,7 +17,7 @@ namespace strata::tiers {
 
 #ifdef _WIN32
 
-File::File(const std::string& path, bool cached) : path_(path) {
+File::File(const std::string& path, bool cached) : path_(path), is_cached_(cached) {
     const DWORD flags = cached ? FILE_ATTRIBUTE_NORMAL : FILE_FLAG_NO_BUFFERING;
     handle_ = intptr_t(CreateFileW(std::filesystem::u8path(path).c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr,
                                    OPEN_EXISTING, flags, nullptr));
@@ -38,7 +38,7 @@ void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least
 
 #else
 
-File::File(const std::string& path, [[maybe_unused]] bool cached) : path_(path), handle_(-1) {
+File::File(const std::string& path, bool cached) : path_(path), is_cached_(cached), handle_(-1) {
 #ifdef O_DIRECT
     if (!cached) handle_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
     direct_ = handle_ >= 0;

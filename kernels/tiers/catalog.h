@@ -29,11 +29,14 @@ public:
     // Reads `size` bytes, or as few as `least` if the file ends there.
     void read(uint8_t* destination, uint64_t offset, size_t size, size_t least) const;
 
+    bool is_cached() const { return is_cached_; }
+
     // Its descriptor if it was opened with O_DIRECT, or else -1.
     int direct_descriptor() const { return direct_ ? int(handle_) : -1; }
 
 private:
     std::string path_;
+    bool is_cached_;
     intptr_t handle_;
     bool direct_ = false, drops_pages_ = false;
 };

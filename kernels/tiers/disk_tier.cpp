@@ -71,6 +71,7 @@ void DiskTier::evict(Layer& layer, Slot& slot) {
     if (slot.owner == kNone) return;
     Place& place = layer.places[std::exchange(slot.owner, kNone)];
     wait_for(place);  // a wrong guess may still be on its way
+    while (place.loans) std::this_thread::yield();
     place.slot = kNone;
     place.guessed = false;
 }
@@ -78,7 +79,7 @@ void DiskTier::evict(Layer& layer, Slot& slot) {
 // What it would cost to take a slot. One that is still being read into would have to be waited for.
 float DiskTier::worth(const Layer& layer, const Slot& slot, const std::vector<int>& in_use) {
     if (slot.owner == kNone) return -1;
-    if (in_use[slot.owner]) return INFINITY;
+    if (in_use[slot.owner] || layer.places[slot.owner].loans) return INFINITY;
     return layer.places[slot.owner].has_arrived() ? layer.ranking.score(slot.owner) : FLT_MAX;
 }
 
@@ -150,7 +151,11 @@ void DiskTier::begin(int number, const std::vector<int>& routes, int tokens, int
     current_ = &layer;
     current_routes_ = routes;
     roles_served_ = roles;
-    reserve_overflow(layer, int(routes.size() - std::count(routes.begin(), routes.end(), 0)));
+    int places_needed = 0;
+    for (int expert = 0; expert < layer.files->experts; ++expert) {
+        places_needed += routes[expert] || layer.places[expert].loans;
+    }
+    reserve_overflow(layer, places_needed);
     reader_.poll();
     layer.ranking.age(tokens);
     int right_guesses = 0, wrong_guesses = 0;
@@ -222,10 +227,43 @@ std::string DiskTier::take_error() {
     return error;
 }
 
-const uint8_t* DiskTier::matrix(int expert, int role) const {
-    return memory_ + current_->places[expert].offset + current_->offsets[role] +
-           current_->files->stacks[role].start(expert) % kPage;
+std::vector<uint8_t*> DiskTier::slot_bounds() const {
+    std::vector<uint8_t*> bounds{memory_};
+    for (const auto& [number, layer] : layers_) {
+        for (const Slot& slot : layer.slots) bounds.push_back(memory_ + slot.offset + layer.slot_bytes);
+    }
+    std::sort(bounds.begin(), bounds.end());
+    return bounds;
 }
+
+// After a failed read, any slot may hold zeros.
+bool DiskTier::has_in_slot(int layer, int expert) {
+    const Place& place = layers_.at(layer).places[expert];
+    return place.slot != kNone && place.has_arrived() && !reader_.has_failed();
+}
+
+bool DiskTier::has_room_for(int number, int experts) const {
+    const Layer& layer = layers_.at(number);
+    const auto is_lent = [](const Place& place) { return place.loans > 0; };
+    const auto needed = experts + std::count_if(layer.places.begin(), layer.places.end(), is_lent);
+    return std::min<size_t>(needed, layer.places.size()) <= layer.slots.size();
+}
+
+Loan DiskTier::lend(int number, int expert) {
+    Layer& layer = layers_.at(number);
+    std::atomic<int>& loans = layer.places[expert].loans;
+    ++loans;
+    Loan loan{{}, std::shared_ptr<void>(&loans, [](std::atomic<int>* count) { --*count; })};
+    for (int role = 0; role < kRoles; ++role) loan.matrices[role] = matrix_in(layer, expert, role);
+    return loan;
+}
+
+const uint8_t* DiskTier::matrix_in(const Layer& layer, int expert, int role) const {
+    return memory_ + layer.places[expert].offset + layer.offsets[role] +
+           layer.files->stacks[role].start(expert) % kPage;
+}
+
+const uint8_t* DiskTier::matrix(int expert, int role) const { return matrix_in(*current_, expert, role); }
 
 void DiskTier::wait(int expert, int role) {
     const Read& read = current_->places[expert].reads[role];

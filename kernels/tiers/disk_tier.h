@@ -18,6 +18,12 @@ namespace strata::tiers {
 
 constexpr int kAllRoles = (1 << kRoles) - 1;
 
+// An expert's matrices in their slot, which keeps them until the last copy of `hold` is dropped, on any thread.
+struct Loan {
+    const uint8_t* matrices[kRoles];
+    std::shared_ptr<void> hold;
+};
+
 // One thread at a time may call it, while any number read matrices that are at hand or have been fetched.
 class DiskTier final : public cpu::ExpertSource {
 public:
@@ -46,6 +52,18 @@ public:
     const uint8_t* matrix(int expert, int role) const override;
     void wait(int expert, int role) override;
 
+    // These are for a GPU's uploads, and are called while no batch is being computed.
+
+    // Where each slot starts, in rising order, and then where the last one ends.
+    std::vector<uint8_t*> slot_bounds() const;
+    bool has_in_slot(int layer, int expert);
+
+    // Whether a batch of so many experts would fit the layer's slots. If not, it may have to wait for any loan to end.
+    bool has_room_for(int layer, int experts) const;
+
+    // The expert must be in a slot.
+    Loan lend(int layer, int expert);
+
     // Between batches: why a read has failed, or empty. Results since the last call are then wrong, and the cache
     // starts afresh.
     std::string take_error();
@@ -59,6 +77,7 @@ private:
         bool at_hand = false;  // it had arrived when the current batch began
         bool guessed = false;  // it was read ahead, and its layer has not run since
         Read reads[kRoles];
+        std::atomic<int> loans{0};
 
         bool has_arrived() const { return std::all_of(reads, reads + kRoles, std::mem_fn(&Read::is_done)); }
     };
@@ -79,6 +98,7 @@ private:
         std::vector<Place> places;  // by expert
     };
 
+    const uint8_t* matrix_in(const Layer& layer, int expert, int role) const;
     void lay_out_slots(size_t budget);
     void reserve_overflow(const Layer& layer, int experts);
     static float worth(const Layer& layer, const Slot& slot, const std::vector<int>& in_use);

@@ -15,6 +15,13 @@ public:
 
     float score(int expert) const { return scores_[expert] / unit_; }
 
+    // The same experts, with the highest score first.
+    std::vector<int> sorted(std::vector<int> experts) const {
+        std::stable_sort(experts.begin(), experts.end(),
+                         [this](int one, int other) { return scores_[one] > scores_[other]; });
+        return experts;
+    }
+
     // Ages every score by a batch of `tokens`. Growing the unit does that without touching them.
     void age(int tokens) {
         unit_ *= std::exp2(std::min(tokens, kLongestBatch) / kHalfLife);

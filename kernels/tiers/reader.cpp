@@ -84,6 +84,11 @@ void Reader::serve() {
     }
 }
 
+bool Reader::has_failed() {
+    const std::lock_guard lock(mutex_);
+    return !error_.empty();
+}
+
 std::string Reader::take_error() {
     const std::lock_guard lock(mutex_);
     return std::exchange(error_, {});

@@ -26,6 +26,9 @@ public:
 
     void wait(const Read& read);
 
+    // Whether `take_error` has one to give.
+    bool has_failed();
+
     // Why a read has failed since the last call, or empty. It gave zeros.
     std::string take_error();
 

@@ -38,7 +38,7 @@ class Kernels:
         try:
             self.handle = ctypes.CDLL(str(path))
             self.handle.strata_problem.restype = self.handle.strata_kernels.restype = ctypes.c_char_p
-            self.handle.strata_last_reason.restype = ctypes.c_char_p
+            self.handle.strata_last_reason.restype = self.handle.strata_why_attention_is_left.restype = ctypes.c_char_p
         except (OSError, AttributeError) as error:
             raise KernelsUnavailableError(str(error)) from None
         if problem := self.handle.strata_problem():

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import re
 import sys
 from collections import Counter, deque
@@ -73,6 +74,9 @@ class Library:
                 f"Strata needs llama-cpp-python {PINNED_VERSION}, and {llama_cpp.__version__} is installed.\n"
                 f"Run `pip install llama-cpp-python=={PINNED_VERSION}`."
             )
+        # With this variable, ggml spreads a graph over several streams, and expects to be given the graph whole. It
+        # reads it once, as the first context is made, and that may be one that only measures a plan.
+        os.environ.pop("GGML_CUDA_GRAPH_OPT", None)
         llama.llama_log_set(on_log, None)
         # The wheel has each library under several names, and each copy would have a registry of its own. So ggml is
         # reached through llama.cpp, which is made global so that Strata's kernels can find the same functions.

@@ -1,13 +1,14 @@
 """Loads weights and opens contexts as a plan says."""
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from strata_cli.llama.context import Context
-from strata_cli.llama.library import llama
+from strata_cli.llama.library import llama, logged_failure
 from strata_cli.llama.paging.kv_residence import kv_in_ram
 from strata_cli.llama.parameters import Weights, context_parameters
 from strata_cli.llama.threads import ThreadPool
@@ -32,6 +33,7 @@ class Loader:
         self._devices, self._expert_buffer_type = devices, expert_buffer_type
         self._threads, self._progress = threads, progress
         self._kept_alive: list[Weights] = []
+        self._adapter: Any = None
 
     def load_weights(self, paths: Sequence[Path], undo: ExitStack, *, with_head: bool) -> int:
         plan, weights = self.plan, Weights(self.spec, separate_head=paths[0] == self.spec.draft and with_head)
@@ -47,6 +49,15 @@ class Loader:
         self._kept_alive.append(weights)
         return handle
 
+    def load_lora(self, model: int) -> None:
+        """Every context that is opened after this applies it, but a draft head's. It is freed with the model."""
+        if lora := self.spec.lora:
+            self._adapter = llama.llama_adapter_lora_init(model, os.fsencode(lora.path))
+            if not self._adapter:
+                raise logged_failure(
+                    f"llama.cpp can't load {lora.path}", "Pass an adapter that was made for this model."
+                )
+
     def context_parameters(self) -> Any:
         return context_parameters(self.spec, self.plan)
 
@@ -55,4 +66,7 @@ class Loader:
         with kv_in_ram(frozenset() if is_head else self.plan.kv_in_ram, self._devices):
             context = Context(model, parameters, self._threads)
         undo.callback(context.close)
+        if self.spec.lora and not is_head:
+            scale = ctypes.c_float(self.spec.lora.scale)
+            llama.llama_set_adapters_lora(context.handle, ctypes.byref(self._adapter), 1, ctypes.byref(scale))
         return context

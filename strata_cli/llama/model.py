@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 from strata_cli.llama.devices import find_devices
@@ -11,7 +11,7 @@ from strata_cli.llama.failures import OutOfMemoryError
 from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.gpu.start import GpuStart, Loaded
 from strata_cli.llama.grammar import Grammars
-from strata_cli.llama.kernel_coverage import types_without_kernel
+from strata_cli.llama.kernel_coverage import attention_notices, types_without_kernel
 from strata_cli.llama.kernels import Kernels, KernelsUnavailableError
 from strata_cli.llama.library import Library, allocations, llama
 from strata_cli.llama.loader import Loader
@@ -49,21 +49,22 @@ class Model:
         self._kept_alive: list[object] = []
         self.kernels = self._load_kernels()
         machine, self._devices = find_devices(self._library, self.kernels, spec.options.rpc)
-        self._gpus = machine.gpu_descriptions
+        self._machine = machine
         self._pool = ThreadPool(
             self._library, self.kernels, spec.options.threads or machine.cores, fixed=bool(spec.options.threads)
         )
         self._spec = with_usable_head(spec)
-        if self._spec.head_problem:
-            self._notices.append(f"No draft head: {self._spec.head_problem}.")
         self.gpu_start = GpuStart(
             self._spec, machine, self._notices.append, has_kernels=self.kernels is not None, afresh=recalibrate
         )
         for engine in self.gpu_start.engines:
             if self._load_what_fits(machine, engine):
                 break
+        if self._spec.head_problem:
+            self._notices.append(f"No draft head: {self._spec.head_problem}.")
         if self.kernels:
             self.kernels.take_attention()
+        self._notices += attention_notices(self.kernels)
         self.grammars = Grammars(self.vocabulary)
         self.samplers = VocabularySamplers(self.vocabulary)
         self.default_sampling = spec.sampling
@@ -87,6 +88,8 @@ class Model:
         while True:
             with Measurer(self._spec, self._library, self._devices) as measure:
                 self.plan = make_plan(self._spec.shape, machine, options, measure, engine)
+            if self.plan.head_problem:
+                self._spec = self._spec.without_head(self.plan.head_problem)
             allocations.clear()
             try:
                 with ExitStack() as undo:
@@ -107,6 +110,8 @@ class Model:
         engine = None
         if plan.expert_engine is ExpertEngine.STRATA and self.kernels:
             engine = GpuEngine(spec, plan, self.kernels, self._devices)
+            if not self.gpu_start.reserve(engine, undo):
+                return False
         host_type = self._host_buffer_type()
 
         def expert_type(layer: int) -> int:
@@ -114,8 +119,9 @@ class Model:
 
         loader = Loader(spec, plan, self._devices, expert_type, self._pool, self._progress)
         self._kept_alive.append(loader)
-        with reading_weights(spec, plan, self.kernels):
+        with reading_weights(spec, plan, self.kernels), engine.leaving_room_to_pin() if engine else nullcontext():
             self._handle = loader.load_weights(spec.shards.paths, undo, with_head=with_head and not spec.draft)
+        loader.load_lora(self._handle)
         self.vocabulary = Vocabulary(self._handle, spec.end_tokens)
         self.tiers = ExpertTiers(spec, plan, self.kernels, self._notices.append)
         undo.callback(self.tiers.close)
@@ -143,7 +149,7 @@ class Model:
         vocabulary = self.vocabulary
         return ModelInfo(
             plan=self.plan,
-            gpus=self._gpus,
+            machine=self._machine,
             kernels=self.kernels.description if self.kernels else None,
             notices=tuple(dict.fromkeys(self._notices)),
             allocated=dict(+allocations),
@@ -155,4 +161,5 @@ class Model:
             drafts_with_head=self.head is not None,
             head_problem=self._spec.head_problem,
             types_without_kernel=types_without_kernel(self._spec, self.kernels),
+            infill=vocabulary.infill_tokens(),
         )

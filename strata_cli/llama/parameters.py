@@ -13,7 +13,7 @@ from strata_cli.planning.shape import EXPERT_TENSOR, vocabulary_size
 from strata_cli.planning.spec import ModelSpec
 
 _KV_TYPES = {"f16": 1, "int8": 8, "q4": 2}
-_LOAD_COPIED, _LOAD_MAPPED = 0, 1
+LOAD_COPIED, _LOAD_MAPPED = 0, 1
 _LAZY_OFF, _LAZY_ON = 0, 2
 
 
@@ -30,15 +30,25 @@ def _buffer_overrides(types: Mapping[int, int]) -> Any:
     return (_BufferOverride * (len(patterns) + 1))(*(_BufferOverride(text, kind) for kind, text in patterns.items()))
 
 
-def _metadata_overrides(values: Mapping[str, int | str]) -> Any:
+def metadata_overrides(values: Mapping[str, bool | int | str]) -> Any:
+    """llama.cpp's kv_overrides. An empty one ends the list."""
     overrides = (llama.llama_model_kv_override * (len(values) + 1))()
     for override, (key, value) in zip(overrides[:-1], values.items(), strict=True):
         override.key = key.encode()[:127]
         if isinstance(value, str):
             override.tag, override.value.val_str = llama.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        elif isinstance(value, bool):
+            override.tag, override.value.val_bool = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
         else:
             override.tag, override.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, value
     return overrides
+
+
+def load_model(paths: Sequence[Path], parameters: Any) -> int:
+    names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+    if not (handle := llama.llama_model_load_from_splits(names, len(names), parameters)):
+        raise logged_failure(f"llama.cpp can't load {paths[0]}", "If the file is damaged, download it again.")
+    return int(handle)
 
 
 class Weights:
@@ -82,7 +92,7 @@ class Weights:
         self._pointed_to.append(overrides)
 
     def read(self, *, mapped: bool, table_on_disk: bool) -> None:
-        self.parameters.load_mode = _LOAD_MAPPED if mapped else _LOAD_COPIED
+        self.parameters.load_mode = _LOAD_MAPPED if mapped else LOAD_COPIED
         self.parameters.lazy_mode = _LAZY_ON if table_on_disk else _LAZY_OFF
 
     def simulate(self, header: Header) -> None:
@@ -94,7 +104,7 @@ class Weights:
             self._metadata |= {"tokenizer.ggml.model": "none", f"{header.architecture}.vocab_size": tokens}
 
     def load(self, progress: Callable[[float], None] = lambda _: None) -> int:
-        metadata = _metadata_overrides(self._metadata)
+        metadata = metadata_overrides(self._metadata)
 
         @llama.llama_progress_callback  # type: ignore[untyped-decorator]
         def callback(done: float, _: object) -> bool:
@@ -103,10 +113,7 @@ class Weights:
 
         self.parameters.kv_overrides, self.parameters.progress_callback = metadata, callback
         self._pointed_to += [metadata, callback]
-        names = (ctypes.c_char_p * len(self._paths))(*map(os.fsencode, self._paths))
-        if not (handle := llama.llama_model_load_from_splits(names, len(names), self.parameters)):
-            raise logged_failure(f"llama.cpp can't load {self._paths[0]}", "If the file is damaged, download it again.")
-        return int(handle)
+        return load_model(self._paths, self.parameters)
 
 
 def context_parameters(spec: ModelSpec, plan: Plan) -> Any:

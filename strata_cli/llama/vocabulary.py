@@ -10,6 +10,7 @@ from pathlib import Path
 from strata_cli.base.errors import EngineError
 from strata_cli.base.patterns import longest_of
 from strata_cli.llama.library import Library, llama, take_error
+from strata_cli.planning.spec import InfillTokens
 
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _LONGEST_SPECIAL = 256  # characters. The pattern nests as deep as its words branch.
@@ -37,6 +38,15 @@ class Vocabulary:
         self._line_break = self._tokenize("\n")
         self._adds_space = self.decode(self._line_break).startswith(" ")
 
+    def infill_tokens(self) -> InfillTokens | None:
+        """None for a model that was not trained to fill in the middle."""
+        prefix, suffix, middle, repository, file = (
+            getattr(llama, f"llama_vocab_fim_{part}")(self.handle) for part in ("pre", "suf", "mid", "rep", "sep")
+        )
+        if min(prefix, suffix, middle) < 0:
+            return None
+        return InfillTokens(prefix, suffix, middle, None if repository < 0 else repository, None if file < 0 else file)
+
     def piece(self, token: int) -> bytes:
         """A token's bytes, control tokens spelled out. Empty for the ids that stand for a picture."""
         if token < 0:
@@ -56,11 +66,18 @@ class Vocabulary:
         text = self.decode(tokens)
         return text.removeprefix(" ") if self._adds_space else text
 
-    def _tokenize(self, text: str) -> list[int]:
+    def encode_plain(self, text: str, *, framed: bool = False) -> list[int]:
+        """Text that spells a control token stays text. `framed` adds what the model wants around a whole text."""
+        return self._tokenize(text, framed=framed, finds_special=False)
+
+    def _tokenize(self, text: str, *, framed: bool = False, finds_special: bool = True) -> list[int]:
         data = text.encode()
         room = 3 * len(data) + 8  # SentencePiece spells a space with three bytes
         tokens = (llama.llama_token * room)()
-        count = llama.llama_tokenize(self.handle, data, len(data), tokens, room, False, True)
+        count = llama.llama_tokenize(self.handle, data, len(data), tokens, room, framed, finds_special)
+        if count < 0:  # a normalizer made the text longer
+            tokens = (llama.llama_token * -count)()
+            count = llama.llama_tokenize(self.handle, data, len(data), tokens, -count, framed, finds_special)
         return list(tokens[:count])
 
     @cached_property

@@ -12,13 +12,17 @@ from strata_cli.base.folders import data_folder
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.text import format_size
 from strata_cli.packs.catalogue import SUGGESTED
+from strata_cli.packs.header import Header
 from strata_cli.packs.manifest import Pack
-from strata_cli.packs.packer import ChoiceNeededError, Packer
-from strata_cli.packs.shards import DRAFT_ARCHITECTURES
+from strata_cli.packs.packer import Packer
+from strata_cli.packs.reference import HubReference
+from strata_cli.packs.roles import PackRole, role_of
+from strata_cli.packs.shards import DRAFT_ARCHITECTURES, open_shards
 from strata_cli.packs.sources import Source
+from strata_cli.planning.encoder_spec import encoder_bytes, encoder_spec, usual_max_tokens
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import DISK, Part, make_plan
-from strata_cli.planning.shape import ModelShape, model_shape
+from strata_cli.planning.shape import ModelShape, holds_head, model_shape
 
 _UNQUANTIZED = re.compile(r"B?FP?(16|32)$", re.IGNORECASE)  # twice the bytes of Q8_0, for answers that are no better
 
@@ -31,6 +35,29 @@ class Suggestion:
     runs: bool = False
     runs_well: bool = False  # with no experts on disk
     short_name: str = ""
+
+
+@dataclass(frozen=True)
+class EncoderNeed:
+    """What is told of an embedding or reranking model, in place of a plan and a speed."""
+
+    role: PackRole
+    memory_bytes: int
+
+    def __str__(self) -> str:
+        return f"It is for {self.role}, and needs about {format_size(self.memory_bytes)} of RAM beside a chat model."
+
+    @property
+    def in_brief(self) -> str:
+        return f"for {self.role}, about RAM {format_size(self.memory_bytes)}"
+
+
+def _head_of(source: Source) -> Header | None:
+    try:
+        header = source.head_header()
+    except StrataError:  # the model may run without it, and packing says what is wrong
+        return None
+    return header if header and holds_head([header]) else None
 
 
 @dataclass(frozen=True)
@@ -50,19 +77,37 @@ class Survey:
         headers = source.headers()
         if headers[0].architecture in DRAFT_ARCHITECTURES:
             raise StrataError("This is a draft head, not a model.\nPack the model that it was made for.")
-        return model_shape(headers, None, source.companion_size)
+        return model_shape(headers, _head_of(source), source.projector_size)
 
-    def suggestion(self, source: Source) -> Suggestion:
-        reference, download = f"{source.origin}:{source.quant}", format_size(source.download_size())
-        try:
-            plan = make_plan(self.shape_of(source), self.machine, self.options)
-        except StrataError as error:
-            return Suggestion(reference, download, str(error).partition("\n")[0])
+    def encoder_need(self, model: Pack | Source) -> EncoderNeed | None:
+        """None for a chat model."""
+        headers = open_shards(model.paths("model")[0]).headers if isinstance(model, Pack) else model.headers()
+        if (role := role_of(headers)) == "chat":
+            return None
+        if isinstance(model, Pack):  # whose table may change it
+            return EncoderNeed(role, encoder_spec(model, role, self.options, on_gpu=False).memory_bytes)
+        return EncoderNeed(role, encoder_bytes(headers, usual_max_tokens(headers)))
+
+    def _placement(self, source: Source) -> tuple[str, bool]:
+        """In words, and whether experts would stay on disk. Raises StrataError if it wouldn't run."""
+        if need := self.encoder_need(source):
+            words = need.in_brief
+            if need.memory_bytes > self.machine.ram:
+                raise StrataError(f"{words}, but only {format_size(self.machine.ram)} is free")
+            return words, False
+        plan = make_plan(self.shape_of(source), self.machine, self.options)
         sizes = (
             f"{place} {format_size(plan.total(place) - plan.size(Part.PREFIX_CACHE, place))}" for place in plan.places
         )
         slow = plan.size(Part.EXPERTS, DISK) > 0
-        placement = "about " + ", ".join(sizes) + (" (slow: experts on disk)" if slow else "")
+        return "about " + ", ".join(sizes) + (" (slow: experts on disk)" if slow else ""), slow
+
+    def suggestion(self, source: Source) -> Suggestion:
+        reference, download = f"{source.origin}:{source.quant}", format_size(source.download_size())
+        try:
+            placement, slow = self._placement(source)
+        except StrataError as error:
+            return Suggestion(reference, download, str(error).partition("\n")[0])
         if source.download_size() > (free := free_space(data_folder())):
             return Suggestion(reference, download, f"{placement}, but the disk has only {format_size(free)} free")
         return Suggestion(reference, download, placement, True, not slow)
@@ -91,21 +136,24 @@ def best_suggestion(suggestions: Sequence[Suggestion]) -> Suggestion | None:
     return next(iter(good), None) or next((suggestion for suggestion in suggestions if suggestion.runs), None)
 
 
-def catalogue_suggestions(packer: Packer, survey: Survey) -> list[Suggestion]:
-    """The size that each suggested short name stands for here."""
+def catalogue_sizes(packer: Packer, survey: Survey) -> dict[str, Source | StrataError]:
+    """By suggested short name, the size that it stands for here, or why that can't be told."""
 
-    def find(name: str) -> Pack | Source:
+    def size_of(repository: str) -> Source | StrataError:
         try:
-            return packer.find(SUGGESTED[name], reuse=False)
-        except ChoiceNeededError as choice:
-            return survey.best_size(choice.sources)
-
-    def look_up(name: str) -> list[Suggestion]:
-        try:
-            found = find(name)
+            return survey.best_size(packer.sizes_on_hub(HubReference(repository)))
         except StrataError as error:
-            return [Suggestion(SUGGESTED[name], "?", str(error).partition("\n")[0], short_name=name)]
-        return [] if isinstance(found, Pack) else [replace(survey.suggestion(found), short_name=name)]
+            return error
 
     with ThreadPool(len(SUGGESTED)) as pool:
-        return [suggestion for suggestions in pool.map(look_up, SUGGESTED) for suggestion in suggestions]
+        return dict(zip(SUGGESTED, pool.map(size_of, SUGGESTED.values()), strict=True))
+
+
+def catalogue_suggestion(short_name: str, size: Source | StrataError, survey: Survey) -> Suggestion:
+    if isinstance(size, StrataError):
+        return Suggestion(SUGGESTED[short_name], "?", str(size).partition("\n")[0], short_name=short_name)
+    return replace(survey.suggestion(size), short_name=short_name)
+
+
+def catalogue_suggestions(packer: Packer, survey: Survey) -> list[Suggestion]:
+    return [catalogue_suggestion(name, size, survey) for name, size in catalogue_sizes(packer, survey).items()]

@@ -10,7 +10,7 @@ from strata_cli.base.text import format_size
 MIB, GIB = 2**20, 2**30
 RAM, DISK = "RAM", "disk"
 MOST_OUTPUTS = 64  # rows of logits per step, each as long as the vocabulary
-SHORT_BATCH = 256  # the most tokens that a GPU runs without borrowing from its expert cache
+SHORT_BATCH = 256  # the most tokens whose graph fits the compute buffer without its end, which holds experts
 
 
 class Part(StrEnum):
@@ -24,6 +24,7 @@ class Part(StrEnum):
     EXPERTS = "experts"
     TABLE = "n-gram table"
     PREFIX_CACHE = "prefix cache"
+    ENCODERS = "embedding and reranking"
 
 
 class ExpertEngine(StrEnum):
@@ -65,11 +66,14 @@ class Plan:
     rotates_kv: bool = False  # llama.cpp may rotate a quantized cache, which makes it more precise
     kv_in_ram: frozenset[int] = frozenset()  # layers that run on a GPU and keep their KV cache in RAM
     pinned_layers: frozenset[int] = frozenset()  # whose experts are in pinned memory
+    pinned_tier: int = 0  # with experts on disk: the bytes of those in RAM that are to be pinned
+    head_problem: str = ""  # why the plan leaves the draft head out
     prefill_compute: Mapping[str, int] = field(default_factory=dict)  # llama.cpp's whole compute buffer, by GPU
     # By GPU, the end of that buffer. Only a long batch needs it, so at other times it is part of the expert cache.
     cache_in_compute: Mapping[str, int] = field(default_factory=dict)
     uploads_experts: bool = False  # a long batch sends experts from RAM to a GPU
     pcie_frac: float = 0
+    spare_ram: int = 0  # that no part has been given
 
     @property
     def pinned(self) -> bool:

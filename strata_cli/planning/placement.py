@@ -8,6 +8,7 @@ from functools import cached_property
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.planning.buffers import Buffers, Measure
+from strata_cli.planning.engine_buffers import engine_buffers
 from strata_cli.planning.layout import DISK, GIB, MIB, RAM, SHORT_BATCH, DoesNotFitError, ExpertEngine, Part, Plan
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.shape import ModelShape
@@ -32,6 +33,7 @@ class PlanInputs:
     measure: Measure
     engine: ExpertEngine  # the one to try first
     head_experts_on_host: bool  # keep a draft head's experts in RAM whenever the model's are there
+    projector_in_ram: bool = False  # even if the first layer is on a GPU
 
     @property
     def room(self) -> dict[str, int]:
@@ -56,8 +58,8 @@ def _kv_in_ram(plan: Plan, buffers: Buffers, resident: int | None) -> frozenset[
 
 
 class _Placement:
-    def __init__(self, inputs: PlanInputs, candidate: Plan, sequences: int) -> None:
-        self.inputs, self.plan, self.sequences = inputs, candidate, sequences
+    def __init__(self, inputs: PlanInputs, candidate: Plan) -> None:
+        self.inputs, self.plan = inputs, candidate
         self.shape, self.options = inputs.shape, inputs.options
         self.places: dict[str, Counter[Part]] = {name: Counter() for name in (*inputs.room, RAM, DISK)}
         self.cache_in_compute: dict[str, int] = {}
@@ -89,14 +91,15 @@ class _Placement:
         places[RAM][Part.DENSE] += shape.embedding_bytes
         tied_copy = shape.embedding_bytes if layer_places[-1] != RAM else 0
         places[layer_places[-1]][Part.DENSE] += (shape.output_bytes or tied_copy) + shape.other_bytes
-        places[layer_places[0]][Part.PROJECTOR] += shape.projector_bytes * 3 // 2  # with its own compute buffer
+        projector_place = RAM if self.inputs.projector_in_ram else layer_places[0]
+        places[projector_place][Part.PROJECTOR] += shape.projector_bytes * 3 // 2  # with its own compute buffer
 
     def _place_buffers(self, buffers: Buffers, kv_in_ram: frozenset[int]) -> None:
         places, layer_places = self.places, self.plan.layer_places
         for layer, size in buffers.kv.items():
             places[RAM if layer in kv_in_ram else layer_places[layer]][Part.KV] += size
         for layer, size in buffers.state.items():
-            places[layer_places[layer]][Part.STATE] += size * self.sequences // self.plan.sequences
+            places[layer_places[layer]][Part.STATE] += size
         for place, size in buffers.compute.items():
             places[place][Part.COMPUTE] += size
         for gpu in {layer_places[layer] for layer in kv_in_ram}:
@@ -136,7 +139,8 @@ class _Placement:
         if size < least:
             raise DoesNotFitError(gpu, least - size)
         parts[Part.EXPERT_CACHE] = size
-        # A long batch uploads whole layers into the cache's own buffer, so that is never smaller than one.
+        self.places[RAM][Part.COMPUTE] += engine_buffers(shape, self.plan.prefill).size
+        # A long batch may stage a whole layer in the cache's own buffer, so that is never smaller than one.
         parts[Part.COMPUTE] += max(shape.largest_expert_layer - own, 0) - self.cache_in_compute.get(gpu, 0)
 
     def _place_caches(self) -> None:
@@ -155,15 +159,17 @@ class _Placement:
     def _place_in_ram(self) -> None:
         shape, options, ram, disk = self.shape, self.options, self.places[RAM], self.places[DISK]
         experts = shape.expert_bytes if self.plan.experts_on_host else 0
+        # Reading from disk takes room for a whole layer's experts, since a prompt chunk uses nearly all of them.
+        least = min(experts, 2 * shape.largest_expert_layer)
         spare = self.spare(RAM) - (options.prefix_cache_mib or 0) * MIB
+        ram[Part.ENCODERS] = min(shape.encoder_bytes, max(spare - least, 0))
+        spare -= ram[Part.ENCODERS]
         table_fits = experts + shape.table_bytes + 4 * GIB <= spare and options.ram_budget_gib is None
         table_in_ram = options.ple_io == "ram" or (options.ple_io == "auto" and table_fits)
         (ram if table_in_ram else disk)[Part.TABLE] = shape.table_bytes
         spare -= ram[Part.TABLE]
         if experts > spare and options.prefix_cache_mib is None:
             spare -= 256 * MIB  # even when experts spill, a conversation or two is worth keeping
-        # Reading from disk takes room for a whole layer's experts, since a prompt chunk uses nearly all of them.
-        least = min(experts, 2 * shape.largest_expert_layer)
         budget = max(spare, least) if options.ram_budget_gib is None else int(options.ram_budget_gib * GIB)
         if budget < least:
             raise StrataError(
@@ -176,17 +182,30 @@ class _Placement:
         default = min(4 * GIB, max(spare // 2, min(spare, 256 * MIB), 0))
         ram[Part.PREFIX_CACHE] = default if options.prefix_cache_mib is None else options.prefix_cache_mib * MIB
 
+    def _may_pin(self) -> bool:
+        can_pin = any(gpu.pins_memory and not gpu.integrated for gpu in self.inputs.machine.gpus)
+        return can_pin and self.plan.gpu_layers > 0 and self.plan.experts_on_host
+
+    def _room_to_pin(self, experts: int) -> int:
+        """Of so many bytes of experts that are placed in RAM."""
+        pageable = max(_PAGEABLE_RESERVE - self.spare(RAM), 0)
+        return max(min(experts - pageable, int(self.inputs.machine.ram * _PINNABLE_SHARE)), 0)
+
+    def _pinned_tier(self) -> int:
+        """Only Strata's engine uploads from the slots of a disk tier."""
+        has_tier = self.plan.expert_engine is ExpertEngine.STRATA and self.places[DISK][Part.EXPERTS] > 0
+        return self._room_to_pin(self.places[RAM][Part.EXPERTS]) if has_tier and self._may_pin() else 0
+
     def _pinned_layers(self, with_head: bool) -> frozenset[int]:
         """Pinned memory uploads at the link's full speed. With llama.cpp's cache it is all of the experts or none."""
-        plan, machine = self.plan, self.inputs.machine
-        can_pin = any(gpu.pins_memory and not gpu.integrated for gpu in machine.gpus)
-        if not (can_pin and plan.gpu_layers and plan.experts_on_host) or self.places[DISK][Part.EXPERTS]:
+        plan = self.plan
+        if not self._may_pin() or self.places[DISK][Part.EXPERTS]:
             return frozenset()
         layers = self.shape.layers + (self.shape.draft_layers if with_head and plan.head_experts_on_host else ())
         sizes = {index: layer.expert_bytes for index, layer in enumerate(layers) if layer.expert_bytes}
         if plan.expert_engine is not ExpertEngine.STRATA:
             return frozenset(sizes if self.spare(RAM) >= _PAGEABLE_RESERVE else ())
-        room = min(sum(sizes.values()) + self.spare(RAM) - _PAGEABLE_RESERVE, machine.ram * _PINNABLE_SHARE)
+        room = self._room_to_pin(sum(sizes.values()))
         pinned = set()
         for index in sorted(sizes, reverse=True):  # a GPU has the last layers
             room -= sizes[index]
@@ -203,7 +222,7 @@ class _Placement:
         drafts = drafts if buffers.snapshots is None else buffers.snapshots
         kv_in_ram = _kv_in_ram(plan, buffers, options.kv_resident)
         self._place_buffers(buffers, kv_in_ram)
-        if drafts:
+        if drafts and self.shape.draft_layers:
             self._place_head(buffers)
         self._require_room()
         self._place_caches()
@@ -216,22 +235,22 @@ class _Placement:
             plan,
             expert_engine=plan.expert_engine if has_cache else None,
             uploads_experts=plan.experts_on_host and not offloading.isdisjoint(plan.layer_places),
-            sequences=self.sequences,
             places={name: dict(+parts) for name, parts in self.places.items() if +parts},
+            spare_ram=self.spare(RAM),
             estimated=buffers.estimated,
             draft_tokens=drafts,
             rotates_kv=buffers.rotates_kv,
             kv_in_ram=kv_in_ram,
             pinned_layers=pinned,
+            pinned_tier=self._pinned_tier(),
             prefill_compute={gpu: buffers.compute[gpu] for gpu in self.inputs.room if gpu in buffers.compute},
             cache_in_compute={gpu: size for gpu, size in self.cache_in_compute.items() if size},
             pcie_frac=(0.5 if pinned else 0.2) if options.pcie_frac is None else options.pcie_frac,
         )
 
 
-def place(inputs: PlanInputs, candidate: Plan, sequences: int) -> Plan | DoesNotFitError:
-    """`sequences` may be fewer than the candidate's. That scales its recurrent state, and needs no new measurement."""
+def place(inputs: PlanInputs, candidate: Plan) -> Plan | DoesNotFitError:
     try:
-        return _Placement(inputs, candidate, sequences).complete()
+        return _Placement(inputs, candidate).complete()
     except DoesNotFitError as error:
         return error

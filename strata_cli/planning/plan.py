@@ -24,6 +24,7 @@ from strata_cli.planning.layout import (
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.placement import CacheTooLargeError, PlanInputs, place
 from strata_cli.planning.shape import ModelShape
+from strata_cli.planning.speed import typical_token_seconds
 from strata_cli.planning.summary import describe_plan
 
 __all__ = [
@@ -41,6 +42,11 @@ _SNAPSHOTS = 3  # each draft token costs a snapshot of the recurrent state
 _CONTEXT_SHARE_OF_VRAM, _CONTEXT_SHARE_OF_RAM = 1 / 2, 1 / 16
 _STATE_SHARE = 0.15
 _COMPUTE_SHARE_OF_CACHE = 2 / 3  # the most of the expert cache that a long batch may empty
+
+# The most that a projector in VRAM may slow every token. In RAM it makes each picture take seconds instead.
+_PROJECTOR_SLOWDOWN = 1.05
+_HEAD_COSTS_TOO_MUCH = "it would take more memory from the model than drafting makes up for. --spec 3 keeps it"
+_HEAD_DOES_NOT_FIT = "there is no room for it beside the model. Close other programs, or lower --max-context"
 
 
 def _split(inputs: PlanInputs) -> tuple[float, ...]:
@@ -102,12 +108,12 @@ def _crowds_the_cache(result: Plan | DoesNotFitError, shape: ModelShape) -> bool
 
 def _with_sequences(inputs: PlanInputs, candidate: Plan) -> Plan | DoesNotFitError:
     """llama.cpp keeps a state and its snapshots for every sequence, idle or not, so a small card gets fewer."""
-    options, result = inputs.options, place(inputs, candidate, candidate.sequences)
+    options, result = inputs.options, place(inputs, candidate)
     if options.parallel or options.expert_cache != "auto" or not (candidate.experts_on_host and inputs.may_cache):
         return result
     for sequences in _SEQUENCES[1:] if inputs.shape.recurrent else ():
         if _crowds_the_cache(result, inputs.shape):
-            result = place(inputs, candidate, sequences)
+            result = place(inputs, replace(candidate, sequences=sequences))
     return result
 
 
@@ -191,6 +197,49 @@ def _solve(inputs: PlanInputs) -> Plan | DoesNotFitError:
     return other if isinstance(other, Plan) else result
 
 
+def _seconds(inputs: PlanInputs, plan: Plan) -> float:
+    return typical_token_seconds(inputs.shape, plan, inputs.machine)
+
+
+def _keeping_context(inputs: PlanInputs, plan: Plan) -> PlanInputs:
+    """For a rival to the plan, which must not spend the room that it gains on a longer context."""
+    return replace(inputs, options=replace(inputs.options, max_context=plan.context))
+
+
+def _wants_more_vram(plan: Plan) -> bool:
+    return bool(plan.gpus) and (plan.experts_on_host or RAM in plan.layer_places)
+
+
+def _weigh_projector(inputs: PlanInputs, plan: Plan) -> Plan:
+    """Moves the projector to RAM if the model makes better use of its VRAM."""
+    is_on_gpu = plan.size(Part.PROJECTOR) > plan.size(Part.PROJECTOR, RAM)
+    if not (is_on_gpu and _wants_more_vram(plan)):
+        return plan
+    moved = _solve(replace(_keeping_context(inputs, plan), projector_in_ram=True))
+    if isinstance(moved, Plan) and _seconds(inputs, plan) > _seconds(inputs, moved) * _PROJECTOR_SLOWDOWN:
+        return moved
+    return plan
+
+
+def _without_head(inputs: PlanInputs, reason: str) -> Plan | None:
+    """None if that doesn't fit, or if there is no head that Strata may leave out."""
+    is_asked_for = inputs.options.mtp is not None or inputs.options.spec is not None
+    if is_asked_for or not inputs.shape.draft_layers:
+        return None
+    inputs = replace(inputs, shape=inputs.shape.without_head())
+    result = _solve(inputs)
+    return replace(_weigh_projector(inputs, result), head_problem=reason) if isinstance(result, Plan) else None
+
+
+def _weigh_companions(inputs: PlanInputs, plan: Plan) -> Plan:
+    """Moves the projector to RAM, and leaves the draft head out, where the model makes better use of their room."""
+    plan = _weigh_projector(inputs, plan)
+    if not (plan.size(Part.DRAFT_HEAD) and _wants_more_vram(plan)):
+        return plan
+    headless = _without_head(_keeping_context(inputs, plan), _HEAD_COSTS_TOO_MUCH)
+    return headless if headless and _seconds(inputs, headless) < _seconds(inputs, plan) else plan
+
+
 def _advice(inputs: PlanInputs) -> str:
     options = inputs.options
     context = min(options.max_context or _CONTEXTS[-1], inputs.shape.longest_context(options.rope_scale))
@@ -233,5 +282,7 @@ def make_plan(
     inputs = PlanInputs(shape, machine, options, measure, engine, head_experts_on_host=shape.draft_expert_bytes > 0)
     result = _solve(inputs)
     if isinstance(result, Plan):
-        return result
+        return _weigh_companions(inputs, result)
+    if headless := _without_head(inputs, _HEAD_DOES_NOT_FIT):
+        return headless
     raise DoesNotFitError(result.place, result.shortfall, _advice(inputs))

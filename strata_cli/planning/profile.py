@@ -45,6 +45,8 @@ def read_profile(path: Path, model: str, layers: int, experts: int) -> list[list
 
 def write_profile(path: Path, model: str, counts: list[list[int]]) -> None:
     """Raises OSError if it can't be written, as when a file that is no profile has the name."""
+    if not path.parent.is_dir():  # making it again would keep the name of a removed or renamed pack taken
+        raise FileNotFoundError(errno.ENOENT, "Its folder is gone", str(path))
     if os.path.lexists(path) and not is_own(path, is_profile):
         raise FileExistsError(errno.EEXIST, "Not an expert profile", str(path))
     write_atomically(path, json.dumps({"format": FORMAT, "model": model, "counts": counts}) + "\n")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.header import Header, LongArray, TensorInfo
@@ -43,9 +43,13 @@ class ModelShape:
     experts: int
     experts_used: int
     picture_batch: int = 0  # the most tokens of a picture that must be read in one step
+    encoder_bytes: int = 0  # RAM to set aside for the embedding and reranking models that a server runs beside it
 
     def longest_context(self, rope_scale: float | None) -> int:
         return int(self.trained_context * (rope_scale or 1))
+
+    def without_head(self) -> "ModelShape":
+        return replace(self, draft_layers=(), draft_output_bytes=0)
 
     @property
     def expert_bytes(self) -> int:

@@ -12,6 +12,8 @@ from strata_cli.packs.header import Header, read_header
 from strata_cli.packs.manifest import PROFILE_NAME, Pack
 from strata_cli.packs.shards import ShardSet
 from strata_cli.planning.file_stamps import FileStamp, stamp_of
+from strata_cli.planning.lora import Lora, read_lora
+from strata_cli.planning.machine import Machine
 from strata_cli.planning.picture_batch import picture_batch
 from strata_cli.planning.plan import Plan
 from strata_cli.planning.shape import ModelShape, holds_head, model_shape
@@ -28,8 +30,9 @@ class ModelSpec:
     folder: Path  # the pack's
     sampling: Sampling  # for requests that give none
     head_problem: str = ""  # why a draft head that there is, or should be, is not used
-    stamps: tuple[FileStamp, ...] = ()  # of the shards, the projector and the head
+    stamps: tuple[FileStamp, ...] = ()  # of the shards, the projector, the head and the LoRA
     end_tokens: tuple[int, ...] = ()  # that the publisher lists, which the file may not mark
+    lora: Lora | None = None
 
     def changed_file(self) -> Path | None:
         """One of the model's files that has been written or replaced since this was made."""
@@ -45,8 +48,7 @@ class ModelSpec:
         return self.options.expert_profile or self.folder / PROFILE_NAME
 
     def without_head(self, problem: str) -> "ModelSpec":
-        shape = replace(self.shape, draft_layers=(), draft_output_bytes=0)
-        return replace(self, draft=None, shape=shape, head_problem=problem)
+        return replace(self, draft=None, shape=self.shape.without_head(), head_problem=problem)
 
 
 def _with_projector(shape: ModelShape, projector: Path) -> ModelShape:
@@ -90,12 +92,15 @@ def model_spec(pack: Pack, options: EngineOptions) -> ModelSpec:
     shape = model_shape(shards.headers, header)
     if projector:
         shape = _with_projector(shape, projector)
+    lora = read_lora(options.lora, shards) if options.lora else None
+    if lora:
+        shape = replace(shape, other_bytes=shape.other_bytes + lora.size)
     if options.spec != 0 and not shape.draft_layers and shards.header.number("{}.nextn_predict_layers"):
         problem = problem or "the model's file declares an MTP head and doesn't hold it. --mtp takes a separate one"
     sampling = default_sampling(options, shards.header.metadata, pack.sampling)
-    stamps = tuple(stamp_of(path) for path in (*shards.paths, projector, draft) if path)
+    stamps = tuple(stamp_of(path) for path in (*shards.paths, projector, draft, lora and lora.path) if path)
     spec = ModelSpec(pack.name, shards, projector, draft, shape, options, pack.folder, sampling, problem, stamps)
-    spec = replace(spec, end_tokens=pack.manifest.end_tokens)
+    spec = replace(spec, end_tokens=pack.manifest.end_tokens, lora=lora)
     return spec.without_head("") if options.spec == 0 else spec
 
 
@@ -110,9 +115,20 @@ class Provision:
 
 
 @dataclass(frozen=True)
+class InfillTokens:
+    """The tokens that mark the parts of a prompt whose middle is to be filled in."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int | None  # opens a prompt of several files
+    file: int | None  # comes before each file's name
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     plan: Plan
-    gpus: tuple[str, ...]
+    machine: Machine  # as it was before the model was loaded
     kernels: str | None  # which of Strata's kernels run, if any
     notices: tuple[str, ...]
     allocated: Mapping[str, int]  # bytes by buffer, as llama.cpp reported them
@@ -124,6 +140,11 @@ class ModelInfo:
     drafts_with_head: bool
     head_problem: str = ""
     types_without_kernel: tuple[str, ...] = ()
+    infill: InfillTokens | None = None
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.machine.gpu_descriptions
 
     @property
     def provision(self) -> Provision:

@@ -23,6 +23,8 @@ def describe_plan(plan: Plan) -> list[str]:
         settings.append(f"--pcie-frac {plan.pcie_frac:g}")
     if plan.pinned:
         settings.append(f"{len(plan.pinned_layers)} layers' experts in pinned memory")
+    if plan.pinned_tier:
+        settings.append(f"{format_size(plan.pinned_tier)} of experts in pinned memory")
     if plan.kv_in_ram:
         settings.append(f"{len(plan.kv_in_ram)} GPU layers' KV cache in RAM")
     lines = [*(_place(plan, place) for place in plan.places), ", ".join(settings)]

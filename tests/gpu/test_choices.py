@@ -5,10 +5,14 @@ import json
 import random
 from itertools import pairwise, repeat
 
+import numpy as np
 import pytest
 
+from strata_cli.base.child import Child
 from strata_cli.engine.speculative.policy import DraftPolicy, WindowPolicy
 from strata_cli.llama.gpu.calibration import choose
+from strata_cli.llama.gpu.self_check import problem_with
+from strata_cli.llama.gpu.speeds import speeds_for
 from strata_cli.llama.parent.gpu_records import Calibration, GpuRecords, Trial, record_crash
 from strata_cli.planning.machine import processor_name
 from strata_cli.planning.plan import ExpertEngine
@@ -27,6 +31,33 @@ def test_stratas_engine_is_chosen_only_where_it_clearly_wins():
     chosen = [choose([*llama, Trial(STRATA, 0.25, speed)]) for speed in (20, 40.5, 50)]
     assert [(each.engine, each.pcie_frac) for each in chosen] == [("llama", 0.6), ("llama", 0.6), ("strata", 0.25)]
     assert chosen[2].pcie_frac_for(LLAMA) == 0.6
+
+
+def test_an_engine_that_writes_a_little_faster_and_reads_far_slower_is_not_chosen():
+    assert choose([Trial(LLAMA, 0.6, 40, 500), Trial(STRATA, None, 44, 200)]).engine == "llama"
+    assert choose([Trial(LLAMA, 0.6, 40, 500), Trial(STRATA, None, 39, 900)]).engine == "strata"
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_pcie_frac_stands_for_speeds_at_which_the_bus_takes_that_share(tiny, share):
+    assert speeds_for(share, spec_of(tiny).shape).pcie_frac == pytest.approx(share, abs=1e-6)
+
+
+@pytest.mark.parametrize("wrong", [0, np.nan])
+def test_one_wrong_token_fails_the_self_check(wrong):
+    expected = np.random.default_rng(0).standard_normal((40, 100), np.float32)
+    found = expected * np.float32(1.05)
+    assert not problem_with({"tokens": found}, {"tokens": expected})
+    found[17] = wrong
+    assert "logits for tokens differ" in problem_with({"tokens": found}, {"tokens": expected})
+
+
+def test_a_self_checks_result_is_kept_by_build_and_a_calibration_is_not(home, tiny):
+    old, new = (GpuRecords(spec_of(tiny), ("A card",), [f"libcuda.so.{driver}"]) for driver in (580, 590))
+    old.note_check("")
+    old.note_calibration(Calibration(STRATA, None, (Trial(STRATA, None, 40, 900),)))
+    assert (old.check_problem(), new.check_problem()) == ("", None)
+    assert new.calibration().trials == (Trial(STRATA, None, 40, 900),)
 
 
 def test_the_first_releases_calibrations_open_whole_and_are_kept(records, home, tiny):
@@ -71,6 +102,17 @@ def test_only_a_death_during_the_self_check_is_recorded_as_its_failure(records, 
     records.begin_check()
     records.note_check(None)
     assert not record_crash(1234, "SIGSEGV") and records.check_problem() is None
+
+
+def test_a_kill_during_the_self_check_is_no_failure_unless_it_had_hung(records, monkeypatch):
+    child = Child("strata_cli.llama.parent.in_child")
+    child.kill()
+    monkeypatch.setattr("os.getpid", lambda: child.pid)
+    records.begin_check()
+    assert not record_crash(child.pid, child.cause_of_death()) and records.check_problem() is None
+    assert not record_crash(child.pid, "SIGSEGV"), "a later process may get the same id"
+    records.note_hang("it hung")
+    assert record_crash(child.pid, child.cause_of_death()) and records.check_problem() == "it hung"
 
 
 def simulate(policy, rebuild):

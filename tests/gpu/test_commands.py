@@ -1,4 +1,4 @@
-"""The real program on the test device: serving, the self-check, calibration and `bench --gpu-check`."""
+"""The real program on the stand-in for CUDA: serving, the self-check, calibration and `bench --gpu-check`."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +30,10 @@ def chat(model, *flags):
     return " ".join(succeeds("chat", model, *SMALL, *flags, "-p", "a", "--max-tokens", 2).stderr.split())
 
 
+def stored_problems(home):
+    return [check["problem"] for check in json.loads((home / "gpu-checks.json").read_text())["results"].values()]
+
+
 def test_granite_answers_through_the_engine(granite, gpu):
     cache = spec_of(granite).shape.expert_bytes * 2 // 5 // 2**20
     flags = ("--expert-engine", "strata", "--expert-cache", cache, "--max-context", 512, "--temperature", 0)
@@ -37,8 +41,8 @@ def test_granite_answers_through_the_engine(granite, gpu):
     assert "Paris" in answer.stdout and "Strata's GPU cache" in answer.stderr
 
 
-def test_a_hybrid_drafts_for_four_streams_on_two_devices_with_a_disk_below(gpu, tiny, monkeypatch):
-    monkeypatch.setenv("TEST_GPU_MIB", "4096,4096")
+def test_a_hybrid_drafts_for_four_streams_on_two_cards_with_a_disk_below(gpu, tiny, monkeypatch):
+    monkeypatch.setenv("GGML_CUDA_DEVICES", "2")
     flags = ("--expert-engine", "strata", "--expert-cache", 1, "--ram-budget-gib", 0.001, "--kv-resident", 512)
     prompts = [(CHAIN * 12)[start:end] for start, end in ((0, 5), (7, 20), (3, 700), (30, 31))]
     with (
@@ -53,37 +57,53 @@ def test_a_hybrid_drafts_for_four_streams_on_two_devices_with_a_disk_below(gpu, 
     assert any(value > 0 for name, value in metrics.items() if "accepted" in name)
 
 
-@pytest.mark.parametrize(("fault", "words"), [("rows", "differ from the plain path's"), ("crash", "illegal memory")])
+@pytest.mark.parametrize(("fault", "words"), [("rare", "differ from the plain path's"), ("crash", "illegal memory")])
 def test_a_failed_self_check_falls_back_says_so_and_is_remembered(gpu, noise, monkeypatch, fault, words):
-    monkeypatch.setenv("TEST_GPU_FAULT", fault)
+    monkeypatch.setenv("STUB_CUDA_FAULT", fault)
     first = chat(noise, "--expert-engine", "strata")
-    monkeypatch.delenv("TEST_GPU_FAULT")
+    monkeypatch.delenv("STUB_CUDA_FAULT")
     for said in (first, chat(noise, "--expert-engine", "strata")):
         assert "failed its self-check" in said and words in said and "llama.cpp's GPU cache" in said
 
 
+@pytest.mark.parametrize(("fault", "count"), [("", 8), ("rare", 3)])
+def test_sound_self_checks_pass_and_one_wrong_token_in_twenty_fails_each(gpu, shaped, monkeypatch, fault, count):
+    """Rounding often flips this model's routers, since its activations are quantized and its routes are many."""
+    monkeypatch.setenv("STUB_CUDA_FAULT", fault)
+    problems = gpu_scenes.play(gpu_scenes.self_checks, gpu_scenes.on_gpu(shaped[4], 3, pcie_frac=0.3), count)
+    assert [bool(problem) for problem in problems] == [bool(fault)] * count, problems
+
+
+def test_another_build_is_checked_again(gpu, noise, home, stand_in):
+    chat(noise, "--expert-engine", "strata")
+    chat(noise, "--expert-engine", "strata")
+    assert stored_problems(home) == [""]
+    (stand_in / "site/strata_cli/llama/strata_kernels.so").touch()
+    chat(noise, "--expert-engine", "strata")
+    assert stored_problems(home) == ["", ""]
+
+
 def test_a_self_check_that_hangs_ends_the_process_and_is_remembered(gpu, noise, monkeypatch):
-    monkeypatch.setenv("TEST_GPU_FAULT", "hang")
+    monkeypatch.setenv("STUB_CUDA_FAULT", "hang")
     with pytest.raises(BrokenProcessPool):
         gpu_scenes.play(gpu_scenes.impatient_start, spec_of(noise, expert_engine="strata", expert_cache="1"))
     assert "it had not ended after" in chat(noise, "--expert-engine", "strata")
 
 
-def test_a_late_step_in_the_self_check_is_tried_again(gpu, noise):
+def test_a_late_step_in_the_self_check_is_tried_again(gpu, noise, home):
     spec = spec_of(noise, expert_engine="strata", expert_cache="1")
     info = gpu_scenes.play(gpu_scenes.start_with_late_steps, spec, 2)
     assert (info.plan.expert_engine, info.notices) == ("strata", ())
-    assert GpuRecords(spec, info.gpus).check_problem() == ""
+    assert stored_problems(home) == [""]
 
 
-def test_a_self_check_whose_steps_are_all_late_is_not_remembered_as_a_failure(gpu, noise):
+def test_a_self_check_whose_steps_are_all_late_is_not_remembered_as_a_failure(gpu, noise, home):
     spec = spec_of(noise, expert_cache="1", max_context=512, threads=1)
     info = gpu_scenes.play(gpu_scenes.start_with_late_steps, spec, 100)
     assert info.plan.expert_engine == "llama" and "The next start tries it again" in info.notices[0]
-    records = GpuRecords(spec, info.gpus)
-    assert records.check_problem() is None
+    assert stored_problems(home) == [None]
     assert "self-check" not in chat(noise)
-    assert records.check_problem() == "" and records.calibration().has_tried("strata")
+    assert stored_problems(home) == [""] and GpuRecords(spec, info.gpus).calibration().has_tried("strata")
 
 
 def test_a_failed_read_during_the_calibration_is_an_error_and_nothing_is_remembered(gpu, noise, home):
@@ -93,15 +113,17 @@ def test_a_failed_read_during_the_calibration_is_an_error_and_nothing_is_remembe
 
 
 def test_the_first_start_calibrates_both_engines_and_later_ones_use_the_result(gpu, noise, home):
-    records = GpuRecords(spec_of(noise), ("Strata's test device",))
     assert "Calibrated for this machine" in chat(noise)
     (first,) = json.loads((home / "calibration.json").read_text())["results"].values()
     assert {trial["engine"] for trial in first["trials"]} == {"llama", "strata"}
-    records.note_check("it once failed")
+    assert all(trial["prompt_tokens_per_second"] > 0 for trial in first["trials"])
+    checks = home / "gpu-checks.json"
+    checks.write_text(checks.read_text().replace('"problem": ""', '"problem": "it once failed"'))
     result = json.loads(succeeds("bench", noise, *SMALL, "--calibrate", "--json").stdout)
     again, whose = chat(noise), {"strata": "Strata's", "llama": "llama.cpp's"}[result["engine"]]
-    assert len(result["trials"]) == 10 and "Calibrated" not in again and records.check_problem() == ""
-    assert f"--pcie-frac {result['pcie_frac']:g}" in again and f"{whose} GPU cache" in again
+    assert len(result["trials"]) == 6 and "Calibrated" not in again and stored_problems(home) == [""]
+    assert f"{whose} GPU cache" in again
+    assert result["engine"] == "strata" or f"--pcie-frac {result['pcie_frac']:g}" in again
 
 
 def test_another_kind_of_gpu_gets_llamas_cache_calibrated(home, tiny):
@@ -120,7 +142,7 @@ def test_the_gpu_check_passes_on_a_sound_device_and_leaves_nothing(gpu, home):
 
 
 def test_the_gpu_check_reports_a_faulty_device(gpu, monkeypatch):
-    monkeypatch.setenv("TEST_GPU_FAULT", "rows")
+    monkeypatch.setenv("STUB_CUDA_FAULT", "rows")
     text = describe(check_gpu(EngineOptions(threads=1, prefill=64), Reporter(), GEOMETRY))
     assert "strata: Strata's GPU expert engine failed its self-check" in text and text.endswith("The check failed.")
 

@@ -1,5 +1,7 @@
 import itertools
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,10 +10,13 @@ from hypothesis import strategies as st
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.packs.header import Header, LongArray, TensorInfo
+from strata_cli.planning.buffers import estimate_buffers
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 from strata_cli.planning.picture_batch import picture_batch
 from strata_cli.planning.plan import DISK, GIB, MIB, RAM, DoesNotFitError, Part, make_plan
 from strata_cli.planning.shape import Layer, model_shape
+from strata_cli.planning.shortage import vram_shortage
+from strata_cli.planning.speed import typical_token_seconds
 from tests.support.cards import card
 
 GB = 10**9
@@ -113,12 +118,67 @@ def test_llama_cpps_cache_takes_none_of_the_compute_buffer():
 
 
 def test_the_heads_experts_leave_the_gpu_unless_ram_is_shorter():
-    shape, options = with_head(flagship("Q2_0")), EngineOptions(max_context=8192)
+    shape, options = with_head(flagship("Q2_0")), EngineOptions(max_context=8192, spec=3)
     plan = make_plan(shape, machine(64, 12), options)
     assert plan.size(Part.DRAFT_HEAD, "CUDA0") < 1.2 * GB
     assert plan.size(Part.DRAFT_HEAD, RAM) >= shape.draft_expert_bytes
     assert 48 in plan.pinned_layers
     assert make_plan(shape, machine(5, 24), options).size(Part.DRAFT_HEAD, "CUDA0") > shape.draft_expert_bytes
+
+
+def test_the_head_is_left_out_where_it_costs_more_than_it_gains_unless_it_is_asked_for():
+    def plan(ram, vram, **options):
+        return make_plan(with_head(flagship("Q2_0")), machine(ram, vram), EngineOptions(**options))
+
+    roomy, cramped, asked = plan(64, 12), plan(12, 8), plan(12, 8, spec=3)
+    assert roomy.size(Part.DRAFT_HEAD) and asked.size(Part.DRAFT_HEAD)
+    assert not (roomy.head_problem or asked.head_problem)
+    assert not cramped.size(Part.DRAFT_HEAD) and "--spec 3 keeps it" in cramped.head_problem and cramped.draft_tokens
+    assert cramped.size(Part.EXPERTS, RAM) > asked.size(Part.EXPERTS, RAM) + 2 * GB
+    assert plan(12, 8, mtp=Path("head.gguf")).size(Part.DRAFT_HEAD)
+
+
+def test_a_head_that_does_not_fit_is_left_out_with_no_promise_that_a_flag_keeps_it():
+    shape, pc = with_head(flagship("Q2_0")), machine(10)
+    assert "no room" in make_plan(shape, pc, EngineOptions()).head_problem
+    with pytest.raises(DoesNotFitError):
+        make_plan(shape, pc, EngineOptions(spec=3))
+
+
+def test_the_flagships_head_is_taken_to_gain_what_was_reported_for_it():
+    shape, pc = with_head(flagship("Q2_0")), machine(64, 12)
+    plan = make_plan(shape, pc, EngineOptions())
+    places = {name: {**parts, Part.DRAFT_HEAD: 0} for name, parts in plan.places.items()}
+    gain = typical_token_seconds(shape, replace(plan, places=places), pc) / typical_token_seconds(shape, plan, pc)
+    assert gain == pytest.approx(1.6, abs=0.1)
+
+
+def test_the_projector_leaves_a_card_where_it_would_slow_every_token():
+    small, large = (make_plan(flagship("Q2_0"), machine(64, vram), EngineOptions()) for vram in (7, 12))
+    assert small.size(Part.PROJECTOR, RAM) == large.size(Part.PROJECTOR, "CUDA0") > 0
+    assert small.gpu_layers == 49 and small.size(Part.EXPERT_CACHE) > GB
+    spec = SimpleNamespace(shape=flagship("Q2_0"), options=EngineOptions())
+    assert "the projector runs on the CPU" in vram_shortage(spec, small) and not vram_shortage(spec, large)
+
+
+def test_each_buffer_is_measured_for_the_number_of_requests_that_is_planned():
+    shape = flagship("Q2_0")
+
+    def measure(plan, options):
+        buffers = estimate_buffers(shape, plan, options)
+        return replace(buffers, compute={name: size * plan.sequences for name, size in buffers.compute.items()})
+
+    options = EngineOptions(max_context=32_768, prefill=2048)
+    lowered = make_plan(shape, machine(64, 12), options, measure)
+    assert lowered.sequences < 4
+    assert lowered == make_plan(shape, machine(64, 12), replace(options, parallel=lowered.sequences), measure)
+
+
+def test_a_disk_tier_is_pinned_as_far_as_leaves_4_gib_to_page():
+    pc = machine(32, 12)
+    plan = make_plan(flagship("Q2_0"), pc, EngineOptions())
+    assert 10 * GB < plan.pinned_tier <= plan.size(Part.EXPERTS, RAM) + pc.ram - plan.total(RAM) - 4 * GIB
+    assert not make_plan(flagship("Q2_0"), pc, EngineOptions(expert_engine="llama")).pinned_tier
 
 
 def test_kv_resident_gives_the_caches_room_to_the_experts():

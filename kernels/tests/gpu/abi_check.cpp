@@ -21,6 +21,8 @@ using namespace strata::tests;
 
 // clang-format off
 SAME(kByteType, GGML_TYPE_I8); SAME(kFailed, GGML_STATUS_FAILED); SAME(kErrorLevel, GGML_LOG_LEVEL_ERROR);
+SAME(kWarningLevel, GGML_LOG_LEVEL_WARN);
+SAME_AT(Feature, name, ggml_backend_feature, name); SAME_AT(Feature, value, ggml_backend_feature, value);
 SAME(Usage::Weights, GGML_BACKEND_BUFFER_USAGE_WEIGHTS); SAME(Usage::Compute, GGML_BACKEND_BUFFER_USAGE_COMPUTE);
 SAME_AT(Event, device, ggml_backend_event, device); SAME_AT(Event, context, ggml_backend_event, context);
 SAME_AT(OptimizeParameters, keep_until, ggml_backend_graph_optimize_params, add_alloc_dep);

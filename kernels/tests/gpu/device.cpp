@@ -5,11 +5,10 @@
 #include <future>
 #include <map>
 #include <set>
-#include <sstream>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
-#include "ggml/export.h"
 #include "ggml/host.h"
 #include "ggml/tensors.h"
 #include "tests/gpu/entries.h"
@@ -26,10 +25,6 @@ void require(bool holds, const std::string& rule) {
     std::abort();
 }
 
-std::string setting(const char* name, const char* otherwise) {
-    return std::getenv(name) ? std::getenv(name) : otherwise;
-}
-
 template <class Function>
 void* entry(Function function) {
     return reinterpret_cast<void*>(+function);
@@ -37,12 +32,10 @@ void* entry(Function function) {
 
 Device* cpu() { return ggml::host().device_by_type(ggml::DeviceType::Cpu); }
 
-// A GPU's memory, or the pinned memory that all share.
+// The GPU's memory, or pinned memory.
 struct Pool {
     std::string name;
-    size_t limit = 0, used = 0, peak = 0;
     BufferType type{};
-    Device device{};
 };
 
 struct Allocation {
@@ -50,11 +43,10 @@ struct Allocation {
     Pool* pool;
 };
 
-std::deque<Pool> gpus;
-Pool pinned;
+Device gpu_device{};
+Pool vram, pinned;
 std::mutex allocating;
 std::map<const uint8_t*, Allocation> allocations;
-std::atomic<uint64_t> synchronizations{0};
 thread_local bool is_abandoned = false;  // a stream's step, after a timeout: its products then read any slots at all
 
 Pool* pool_at(const void* place, size_t bytes = 1) {
@@ -69,33 +61,28 @@ Pool* pool_at(const void* place, size_t bytes = 1) {
 Buffer* allocate(BufferType* type, size_t size) {
     Pool& pool = *static_cast<Pool*>(type->context);
     const std::lock_guard lock(allocating);
-    if (pool.used + size > pool.limit) {
-        return &pool == &pinned ? api().allocate(ggml::host().cpu_buffer_type(), size) : nullptr;
-    }
     auto* memory = static_cast<uint8_t*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
     if (!memory) return nullptr;
-    pool.peak = std::max(pool.peak, pool.used += size);
     allocations[memory] = {size, &pool};
     Buffer* buffer = ggml::host().cpu_buffer_from_pointer(memory, size);
     buffer->buft = type;
     buffer->functions[kFreeEntry] = entry([](Buffer* self) {
         const std::lock_guard lock(allocating);
-        const auto freed = allocations.extract(static_cast<uint8_t*>(api().base_of(self)));
-        freed.mapped().pool->used -= freed.mapped().size;
+        allocations.erase(static_cast<uint8_t*>(api().base_of(self)));
         std::free(api().base_of(self));
     });
     return buffer;
 }
 
 // A graph as it was when it was launched. The caller may change its tensors as soon as the launch returns.
-class Recording {
+class Snapshot {
 public:
-    Recording(const Graph& graph, const Pool& gpu) : uid(graph.uid) {
+    explicit Snapshot(const Graph& graph) : uid(graph.uid) {
         for (int index = 0; index < graph.n_nodes; ++index) {
             const Tensor* node = graph.nodes[index];
             if (ggml::is_view(node) || !(node->flags & ggml::kFlagCompute) || !api().bytes_of(node)) continue;
-            Tensor* copy = nodes_.emplace_back(keep(node, gpu));
-            for (Tensor*& source : copy->src) source = source ? keep(source, gpu) : nullptr;
+            Tensor* copy = nodes_.emplace_back(keep(node));
+            for (Tensor*& source : copy->src) source = source ? keep(source) : nullptr;
         }
     }
 
@@ -122,8 +109,7 @@ private:
             const int32_t* first = ggml::rows_of<const int32_t>(ids).at(token);
             const std::set<int32_t> chosen(first, first + ids->ne[0]);
             require(*chosen.begin() >= 0 && *chosen.rbegin() < product->src[0]->ne[2], "an id must name a matrix");
-            const bool is_exempt = std::strstr(product->src[0]->name, "chexps");  // GroveMoE's repeat by design
-            require(int(chosen.size()) == ids->ne[0] || is_exempt, "a token's ids must differ");
+            require(int(chosen.size()) == ids->ne[0], "a token's ids must differ");
             // ggml is not built with ThreadSanitizer, which would otherwise miss a swap into a slot that is being read.
             if (is_abandoned) continue;
             for (const int32_t id : chosen) {
@@ -132,9 +118,9 @@ private:
         }
     }
 
-    Tensor* keep(const Tensor* tensor, const Pool& gpu) {
+    Tensor* keep(const Tensor* tensor) {
         const size_t bytes = api().bytes_of(tensor);
-        if (bytes && (pool_at(tensor->data, bytes) != &gpu || tensor->buffer->buft != &gpu.type)) {
+        if (bytes && (pool_at(tensor->data, bytes) != &vram || tensor->buffer->buft != &vram.type)) {
             require(false, std::string(tensor->name) + " must be in the GPU's memory");
         }
         Tensor& copy = tensors_.emplace_back(*tensor);
@@ -149,29 +135,28 @@ private:
 struct Context {
     std::unique_ptr<Backend, void (*)(Backend*)> processor{cpu()->init_backend(cpu(), nullptr),
                                                            [](Backend* self) { self->free(self); }};
-    std::map<const Tensor*, std::shared_ptr<Recording>> recordings;  // by first node
+    std::map<const Tensor*, std::shared_ptr<Snapshot>> snapshots;  // by first node
     bool has_synchronized = false;
     Stream stream;
 };
 
 Context& context_of(Backend* backend) { return *static_cast<Context*>(backend->context); }
-Pool& gpu_of(Device* device) { return *static_cast<Pool*>(device->context); }
 std::shared_future<void>& mark_of(Event* event) { return *static_cast<std::shared_future<void>*>(event->context); }
 
 Status compute(Backend* backend, Graph* graph) {
     if (!graph->n_nodes) return Status::Success;
     Context& context = context_of(backend);
-    std::shared_ptr<Recording>& recording = context.recordings[graph->nodes[0]];
-    if (!recording || !graph->uid || recording->uid != graph->uid) {
-        recording = std::make_shared<Recording>(*graph, gpu_of(backend->device));
+    std::shared_ptr<Snapshot>& snapshot = context.snapshots[graph->nodes[0]];
+    if (!snapshot || !graph->uid || snapshot->uid != graph->uid) {
+        snapshot = std::make_shared<Snapshot>(*graph);
     }
-    context.stream.add([&context, recording = recording] { recording->run(context.processor.get()); });
+    context.stream.add([&context, snapshot = snapshot] { snapshot->run(context.processor.get()); });
     return Status::Success;
 }
 
 void upload(Backend* backend, Tensor* tensor, const void* from, size_t offset, size_t size) {
     uint8_t* to = static_cast<uint8_t*>(tensor->data) + offset;
-    require(pool_at(to, size) == &gpu_of(backend->device), "an upload must go to the GPU's memory");
+    require(pool_at(to, size) == &vram, "an upload must go to the GPU's memory");
     Stream& stream = context_of(backend).stream;
     stream.add([=] { std::memcpy(to, from, size); });
     if (pool_at(from, size) != &pinned) stream.wait();
@@ -184,7 +169,7 @@ Backend* make_backend(Device* device, const char*) {
     backend->device = device;
     backend->context = new Context;
     ggml::host().cpu_set_threads(context_of(backend).processor.get(), 1);
-    backend->get_name = [](Backend* self) { return gpu_of(self->device).name.c_str(); };
+    backend->get_name = [](Backend*) { return vram.name.c_str(); };
     backend->free = [](Backend* self) { delete &context_of(self), delete self; };
     backend->graph_compute = compute;
     backend->transfers_and_plans[kUploadEntry] = entry(upload);
@@ -194,7 +179,6 @@ Backend* make_backend(Device* device, const char*) {
             context_of(self).stream.add([=] { std::memcpy(to, from, size); });
         });
     backend->transfers_and_plans[kSynchronizeEntry] = entry([](Backend* self) {
-        ++synchronizations;
         context_of(self).has_synchronized = true;
         context_of(self).stream.wait();
     });
@@ -209,89 +193,93 @@ Backend* make_backend(Device* device, const char*) {
     return backend;
 }
 
+struct TestRecording final : Recording {
+    std::vector<std::function<void()>> work;
+};
+
+void refuse_if_due() {
+    if (launches_until_refusal > 0 && --launches_until_refusal == 0) throw std::runtime_error(kRefusal);
+}
+
 class TestDriver final : public Driver {
 public:
     void launch(Backend* backend, const Kernel& kernel) override {
         require(context_of(backend).has_synchronized, "ggml makes a stream only at its first use");
-        std::visit([&](const auto& work) { start(backend, work); }, kernel);
+        if (std::holds_alternative<Gather>(kernel) || std::holds_alternative<Pack>(kernel)) refuse_if_due();
+        context_of(backend).stream.add([kernel] { std::visit([](const auto& work) { run(work); }, kernel); });
     }
 
     bool is_idle(Backend* backend) override { return context_of(backend).stream.is_idle(); }
-
+    void sleep_until_idle(Backend* backend) override { context_of(backend).stream.wait(); }
     uint64_t patience() const override { return 60'000'000'000; }  // a busy machine must not fail a test
+    bool can_record(Backend*, const Graph&) const override { return records_graphs; }
 
-private:
-    template <class Work>
-    void start(Backend* backend, Work work) {
-        constexpr bool kCollects = std::is_same_v<Work, Collect>;
-        if constexpr (kCollects || std::is_same_v<Work, Fetch>) {
-            if (waits_until_impatient > 0 && --waits_until_impatient == 0)
-                work.exchange.patience = 0, ++work.exchange.number;
-        }
-        if constexpr (std::is_same_v<Work, Fetch>) {
-            require(!work.most_fetches || pool_at(work.mover.from[0]) == &pinned,
-                    "a kernel can read only pinned memory");
-        }
-        require(!kCollects || fault_ != "crash", "an illegal memory access was encountered");
-        context_of(backend).stream.add([work, fault = kCollects ? fault_ : ""] {
-            while (fault == "hang") std::this_thread::sleep_for(std::chrono::seconds(1));
-            run(work, fault == "rows");
-        });
+    std::unique_ptr<Recording> record(Backend* backend, const std::function<void()>& launches) override {
+        auto recording = std::make_unique<TestRecording>();
+        context_of(backend).stream.recording = &recording->work;
+        launches();
+        context_of(backend).stream.recording = nullptr;
+        return recording;
     }
 
+    void replay(Backend* backend, const Recording& recording) override {
+        refuse_if_due();
+        for (const auto& work : static_cast<const TestRecording&>(recording).work) context_of(backend).stream.add(work);
+    }
+
+    const uint8_t* pin(uint8_t* start, size_t bytes) override {
+        const std::lock_guard lock(allocating);
+        allocations[start] = {bytes, &pinned};
+        return start;
+    }
+
+    void unpin(uint8_t* start) noexcept override {
+        const std::lock_guard lock(allocating);
+        allocations.erase(start);
+    }
+
+private:
     // Backwards, and with an odd number of threads, since nothing may depend on either.
     template <class Work>
-    static void run(const Work& work, bool only_waits) {
+    static void run(Work work) {
         constexpr int kThreads = 3;
+        if constexpr (std::is_same_v<Work, Collect> || std::is_same_v<Work, Fetch>) {
+            if (waits_until_impatient > 0 && --waits_until_impatient == 0) {
+                work.exchange.patience = 0;
+                work.exchange.number = UINT32_MAX;
+            }
+        }
         for (int block = work.blocks(); block--;) {
-            const Move move = work.enter(block);
-            if (move.to < 0 || only_waits) continue;
-            for (int thread = kThreads; thread--;) work.work(move, block, {thread, kThreads});
+            const Copy task = work.enter(block);
+            if (!task.bytes) continue;
+            require((!task.from || pool_at(task.from, task.bytes)) && pool_at(task.to, task.bytes),
+                    "a kernel can reach only pinned memory and the GPU's");
+            for (int thread = kThreads; thread--;) work.work(task, block, {thread, kThreads});
             if constexpr (std::is_same_v<Work, Post>) work.leave();
         }
         if constexpr (std::is_same_v<Work, Fetch>) is_abandoned = work.exchange.routes->late;
         if constexpr (std::is_same_v<Work, Gather>) is_abandoned = false;
     }
-
-    const std::string fault_ = setting("TEST_GPU_FAULT", "");
 };
 
-void describe_memory(Pool& pool, const std::string& name, size_t mebibytes, Device* device) {
+void describe_memory(Pool& pool, const std::string& name) {
     pool.name = name;
-    pool.limit = mebibytes << 20;
     pool.type = *ggml::host().cpu_buffer_type();
     pool.type.get_name = [](BufferType* self) { return static_cast<Pool*>(self->context)->name.c_str(); };
     pool.type.alloc_buffer = allocate;
-    pool.type.device = device;
+    pool.type.device = &gpu_device;
     pool.type.context = &pool;
 }
 
-void describe_device(Pool& gpu, ggml::Registry* registry) {
-    Device& device = gpu.device;
-    gpu.type.is_host = nullptr;
+void describe_device(Device& device, ggml::Registry* registry) {
     device.reg = registry;
-    device.context = &gpu;
-    device.get_name = [](Device* self) { return gpu_of(self).name.c_str(); };
-    device.get_description = [](Device*) { return "Strata's test device"; };
+    device.get_name = device.get_description = [](Device*) { return vram.name.c_str(); };
     device.get_type = [](Device*) { return ggml::DeviceType::Gpu; };
-    device.get_memory = [](Device* self, size_t* free, size_t* total) {
-        *total = gpu_of(self).limit;
-        *free = *total - gpu_of(self).used;
-    };
-    device.get_props = [](Device* self, ggml::DeviceProperties* properties) {
-        *properties = {self->get_name(self), self->get_description(self), 0, 0, ggml::DeviceType::Gpu, nullptr, {}};
-        properties->caps.async = properties->caps.host_buffer = properties->caps.events = true;
-        properties->caps.mmap_support = true;
-        self->get_memory(self, &properties->memory_free, &properties->memory_total);
-    };
     device.init_backend = make_backend;
-    device.get_buffer_type = [](Device* self) { return &gpu_of(self).type; };
+    device.get_buffer_type = [](Device*) { return &vram.type; };
     device.get_host_buffer_type = entry([](Device*) { return &pinned.type; });
     device.supports_op = [](Device*, const Tensor* node) { return cpu()->supports_op(cpu(), node); };
-    device.supports_buft = [](Device* self, BufferType* type) { return type == &gpu_of(self).type; };
-    device.offload_op = [](Device*, const Tensor* node) {
-        return node->op == Op::MulMatId ? node->ne[2] >= 32 : node->op != Op::GetRows && node->ne[1] >= 32;
-    };
+    device.supports_buft = [](Device*, BufferType* type) { return type == &vram.type; };
     device.events[kNewEventEntry] = entry([](Device* self) { return new Event{self, new std::shared_future<void>}; });
     device.events[kFreeEventEntry] = entry([](Device*, Event* event) { delete &mark_of(event), delete event; });
     device.events[kAwaitEntry] = entry([](Device*, Event* event) {
@@ -299,38 +287,20 @@ void describe_device(Pool& gpu, ggml::Registry* registry) {
     });
 }
 
-ggml::Registry* make_registry() {
+}  // namespace
+
+Device* make_test_device() {
     static ggml::Registry registry{};
-    registry.api_version = ggml::kBackendApiVersion;
     registry.get_name = [](ggml::Registry*) { return "TestGPU"; };
-    registry.get_device_count = [](ggml::Registry*) { return gpus.size(); };
-    registry.get_device = [](ggml::Registry*, size_t index) { return &gpus[index].device; };
     registry.get_proc_address = [](ggml::Registry*, const char* name) {
         const MakeDriver make = [](const void*) -> std::unique_ptr<Driver> { return std::make_unique<TestDriver>(); };
         return std::strcmp(name, kDriverExtension) == 0 ? entry(make) : nullptr;
     };
-    std::istringstream sizes(setting("TEST_GPU_MIB", "4096"));
-    for (std::string size; std::getline(sizes, size, ',');) {
-        Pool& gpu = gpus.emplace_back();
-        describe_memory(gpu, "TestGPU" + std::to_string(gpus.size() - 1), std::stoul(size), &gpu.device);
-        describe_device(gpu, &registry);
-    }
-    describe_memory(pinned, "TestGPU_Host", std::stoul(setting("TEST_GPU_PINNABLE_MIB", "1000000")), &gpus[0].device);
-    return &registry;
+    describe_memory(vram, "TestGPU");
+    describe_memory(pinned, "TestGPU_Host");
+    vram.type.is_host = nullptr;
+    describe_device(gpu_device, &registry);
+    return &gpu_device;
 }
-
-}  // namespace
-
-ggml::Registry* gpu_registry() {
-    static ggml::Registry* const made = make_registry();
-    return made;
-}
-
-STRATA_EXPORT uint64_t test_gpu_synchronizations() { return synchronizations; }
-
-// The most that has been allocated since the last call.
-STRATA_EXPORT uint64_t test_gpu_take_peak(int index) { return std::exchange(gpus[index].peak, gpus[index].used); }
-
-STRATA_EXPORT void test_gpu_lose_patience(int waits) { waits_until_impatient = waits; }
 
 }  // namespace strata::tests

@@ -1,15 +1,16 @@
 // gpu_tests LIBGGML FOLDER: a seeded model test of the GPU engine, on the test device.
 //
 // Graphs of random batches and routes go through ggml's scheduler while the settings change, swaps race the products,
-// long batches take slots, reads fail and the GPU loses patience. Each expert computes something different, so a
-// route's result shows whose bytes it read. Every step must either report a failure, or agree with the CPU in every
-// route.
+// long batches take slots, a disk tier lends its own, reads and launches fail, another thread runs graphs and the GPU
+// loses patience. Each expert computes something different, so a route's result shows whose bytes it read. Every step
+// must either report a failure, or agree with the CPU in every route.
 #include <dlfcn.h>
 
 #include <filesystem>
 #include <fstream>
 #include <utility>
 
+#include "ggml/state.h"
 #include "gpu/device_hooks.h"
 #include "tests/gpu/device.h"
 #include "tests/support.h"
@@ -19,7 +20,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kLayers = 5, kExperts = 16, kUsed = 3, kHidden = 64, kWidth = 32, kShortBatch = 20, kLongestBatch = 160;
+constexpr int kLayers = 5, kExperts = 16, kUsed = 3, kHidden = 64, kWidth = 32, kLongestBatch = 160;
 constexpr size_t kMatrixBytes = kHidden * kWidth / 32 * 34, kStackBytes = kExperts * kMatrixBytes;
 const char* const kRoles[] = {"gate", "up", "down"};
 
@@ -53,10 +54,12 @@ void set(Tensor* tensor, const void* data) {
 }
 
 // Even layers are pinned, and the others are read from the file. Layer 1 has a bias, which stays on the GPU.
+// With `tier_bytes`, none is pinned, and all go through a disk tier of that size.
 class Weights {
 public:
-    Weights(Device* device, std::string path) : path_(std::move(path)) {
+    Weights(Device* device, std::string path, size_t tier_bytes) : path_(std::move(path)) {
         DeviceHooks& hooks = DeviceHooks::of(device);
+        tiers::Catalog catalog;
         for (int layer = 0; layer < kLayers; ++layer) {
             for (int role = 0; role < 3; ++role) {
                 const int rows = role == 2 ? kHidden : kWidth, columns = kHidden * kWidth / rows;
@@ -64,12 +67,21 @@ public:
                 bytes_.insert(bytes_.end(), drawn.bytes.begin(), drawn.bytes.end());
                 Tensor* stack = stacks[layer][role] = arena_.tensor(Type::Q8_0, columns, rows, kExperts);
                 std::snprintf(stack->name, sizeof stack->name, "blk.%d.ffn_%s_exps.weight", layer, kRoles[role]);
-                place(stack, hooks.expert_type(layer % 2 == 0), drawn.bytes.data());
+                place(stack, hooks.expert_type(layer % 2 == 0 && !tier_bytes), drawn.bytes.data());
+                catalog[layer].stacks[role] = {path_,
+                                               (layer * 3 + role) * kStackBytes,
+                                               kMatrixBytes,
+                                               Type::Q8_0,
+                                               rows,
+                                               columns,
+                                               kMatrixBytes / rows};
+                catalog[layer].experts = kExperts;
             }
         }
         const std::vector<float> values = random_floats(kWidth * kExperts);
         place(gpu_bias = arena_.tensor(Type::F32, kWidth, kExperts), device->get_buffer_type(device), values.data());
         write();
+        if (tier_bytes) ggml::state().tiers.disk = std::make_unique<tiers::DiskTier>(catalog, tier_bytes);
         for (int layer = 0; layer < kLayers; ++layer) {
             hooks.add_layer(layer, kUsed, std::vector<float>(kExperts));
             for (int role = 0; role < 3; ++role) {
@@ -79,6 +91,7 @@ public:
     }
 
     ~Weights() {
+        ggml::state().tiers = {};
         for (Buffer* buffer : buffers_) api().free_buffer(buffer);
     }
 
@@ -146,8 +159,8 @@ public:
         }
         set(inputs_, batch.inputs.data());
         for (int layer = 0; layer < kLayers; ++layer) set(ids_[layer], batch.ids[layer].data());
-        check(call<Status>("ggml_backend_sched_graph_compute", scheduler_, graph_) == Status::Success,
-              "a graph should run");
+        const Status status = call<Status>("ggml_backend_sched_graph_compute", scheduler_, graph_);
+        check(status == Status::Success || DeviceHooks::report().failure, "a graph should run, or say why not");
         const size_t count = size_t(tokens_) * kUsed * kHidden;
         std::vector<float> results(kLayers * count);
         for (int layer = 0; layer < kLayers; ++layer) {
@@ -206,32 +219,84 @@ int wrong_routes(const std::vector<float>& results, const std::vector<float>& ex
     return wrong;
 }
 
-void check_random_steps(Device* device, const std::string& path, Budget budget) {
-    Weights weights(device, path);
-    DeviceHooks::of(device).open(budget);
+// As a picture encoder does: graphs with no experts, on a backend and a thread of its own.
+class Bystander {
+public:
+    explicit Bystander(Device* gpu) : backend_(gpu->init_backend(gpu, nullptr)), thread_([this] { run(); }) {}
+
+    ~Bystander() {
+        is_wanted_ = false;
+        thread_.join();
+        backend_->free(backend_);
+    }
+
+private:
+    void run() {
+        const auto optimize = reinterpret_cast<Optimize>(backend_->events_and_optimizer[kOptimizeEntry]);
+        for (Graph graph{}; is_wanted_; ++graph.uid) {
+            OptimizeParameters parameters{};
+            optimize(backend_, &graph, &parameters);
+            backend_->graph_compute(backend_, &graph);
+            std::this_thread::sleep_for(std::chrono::microseconds(300));
+        }
+    }
+
+    Backend* backend_;
+    std::atomic<bool> is_wanted_{true};
+    std::thread thread_;
+};
+
+Settings random_settings() {
+    const double upload = below(4) * below(4), gpu_token = below(3) * below(3) * 2000;
+    return {{upload, upload * 2, 1, below(2) / 4.0, gpu_token}, below(4), 1, !below(8), !below(8)};
+}
+
+struct Scene {
+    Budget budget;
+    size_t tier_bytes = 0;
+    bool records = true;
+};
+
+void check_random_steps(Device* device, const std::string& path, Scene scene) {
+    records_graphs = scene.records;
+    // The CPU can take a short batch whole, and only a part of the longest.
+    DeviceHooks::of(device).reserve(
+        {kExperts, kUsed * kLongestBatch, 100, 2 * kHidden * sizeof(float), 16 * tiers::kPage});
+    Weights weights(device, path, scene.tier_bytes);
+    DeviceHooks::of(device).open(scene.budget);
+    if (scene.tier_bytes) check(DeviceHooks::pin_tier(scene.tier_bytes / 2) == 0, "half of the tier should be pinned");
     {
         Runner engine(weights, device), plain(weights, nullptr);
+        const Bystander bystander(device);
         for (int step = 0, tokens = 1; step < 300; ++step) {
             if (!below(4))
-                tokens = below(3) ? 1 + below(3) : below(4) ? 1 + below(kShortBatch) : 1 + below(kLongestBatch);
-            DeviceHooks::settings() = {float(below(3)) / 2, below(4), 1, kShortBatch, !below(8), !below(8)};
+                tokens = below(2) ? 1 + below(3) : below(2) ? 1 + below(kLongestShortBatch) : 1 + below(kLongestBatch);
+            DeviceHooks::settings() = random_settings();
             const bool cuts_file = !below(12), is_late = !below(25);
             if (cuts_file) weights.cut_short();
             waits_until_impatient = is_late ? 1 + below(2 * kLayers) : 0;
+            const bool may_refuse = !cuts_file && !is_late && !below(8);
+            launches_until_refusal = may_refuse ? 1 + below(kLayers) : 0;
             const Batch batch(tokens, step / 10);
             const int wrong = wrong_routes(engine.run(batch), plain.run(batch));
-            const std::string failure = std::exchange(DeviceHooks::report().failure, {}).reason;
+            std::string failure = std::exchange(DeviceHooks::report().failure, {}).reason;
+            if (scene.tier_bytes) failure += ggml::state().tiers.disk->take_error();
             const std::string where = "step " + std::to_string(step) + " of " + std::to_string(tokens) + " tokens";
             check(!wrong || !failure.empty(),
                   where + " has " + std::to_string(wrong) + " wrong routes, and no failure");
-            check(failure.empty() || cuts_file || is_late, where + " failed for no reason: " + failure);
+            const std::string expected = may_refuse && launches_until_refusal == 0 ? kRefusal : "";
+            check(failure == expected || cuts_file || is_late, where + " reports the wrong failure: " + failure);
             if (cuts_file) weights.write();
         }
     }
     DeviceHooks::close_all();
+    DeviceHooks::release_all();
 }
 
 }  // namespace
+
+void test_division();
+
 }  // namespace strata::tests
 
 int main(int count, char** arguments) {
@@ -241,14 +306,20 @@ int main(int count, char** arguments) {
         std::printf("usage: gpu_tests LIBGGML FOLDER\n");
         return 2;
     }
-    Device* device = gpu_registry()->get_device(gpu_registry(), 0);
-    constexpr size_t kLayer = 3 * kStackBytes;
-    // The fewest slots; one stage; two stages and a tail; a tail that short batches grow into; room for every expert.
-    for (const Budget budget : {Budget{0, 0}, Budget{kLayer * 7 / 4, 0}, Budget{kLayer * 9 / 4, kLayer},
-                                Budget{kLayer, 100 * kLayer}, Budget{6 * kLayer, 0}}) {
-        check_random_steps(device, std::string(arguments[2]) + "/experts", budget);
-    }
-    for (const Counter counter : {kHits, kFetches, kSwaps, kStagedBlocks, kRefills}) {
+    test_division();
+    Device* device = make_test_device();
+    constexpr size_t kLayer = 3 * kStackBytes, kTierLayer = kExperts * 3 * 2 * tiers::kPage;
+    const Scene scenes[] = {
+        {{0, 0}},                                    // the fewest slots
+        {{kLayer * 7 / 4, 0}, 0, false},             // a graph that can't be recorded
+        {{kLayer * 9 / 4, kLayer}},                  // slots in the compute buffer
+        {{kLayer, 100 * kLayer}},                    // and so many that short batches grow into them
+        {{6 * kLayer, 0}},                           // room for every expert
+        {{kLayer * 7 / 4, 0}, kTierLayer},           // a tier that batches overflow
+        {{kLayer * 9 / 4, kLayer}, 4 * kTierLayer},  // and one that holds most
+    };
+    for (const Scene& scene : scenes) check_random_steps(device, std::string(arguments[2]) + "/experts", scene);
+    for (const Counter counter : {kHits, kFetches, kGuesses, kSwaps, kStagedBlocks, kRefills, kReplays, kHolds}) {
         check(DeviceHooks::report().counters[counter] > 20,
               "counter " + std::to_string(counter) + " should have risen");
     }

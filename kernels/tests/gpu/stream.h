@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace strata::tests {
 
@@ -20,6 +21,7 @@ public:
 
     // Blocks while the queue is full, as a launch does.
     void add(std::function<void()> work) {
+        if (recording) return recording->push_back(std::move(work));
         std::unique_lock lock(mutex_);
         changed_.wait(lock, [this] { return queue_.size() < kDepth; });
         queue_.push_back(std::move(work));
@@ -35,6 +37,8 @@ public:
         std::unique_lock lock(mutex_);
         changed_.wait(lock, [this] { return queue_.empty(); });
     }
+
+    std::vector<std::function<void()>>* recording = nullptr;  // takes the work in its place, while it is set
 
 private:
     static constexpr size_t kDepth = 48;

@@ -1,18 +1,20 @@
 """Chooses the GPU's expert engine and opens the model's context with it. A first start also checks and calibrates."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
-from strata_cli.llama.context import Context, Floats
-from strata_cli.llama.failures import ExpertReadError, LateStepError, PinningRefusedError
+from strata_cli.llama.context import Context
+from strata_cli.llama.failures import ExpertReadError, KernelsError, LateStepError, PinningRefusedError
 from strata_cli.llama.gpu import self_check
-from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, time_fractions
+from strata_cli.llama.gpu.build import loaded_build
+from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, measure_speeds, time_engine
 from strata_cli.llama.gpu.engine import GpuEngine
+from strata_cli.llama.gpu.speeds import Speeds
 from strata_cli.llama.library import allocations
 from strata_cli.llama.loader import Loader
 from strata_cli.llama.measure.probe import Probe
@@ -23,8 +25,8 @@ from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import MOST_OUTPUTS, ExpertEngine, Part, Plan
 from strata_cli.planning.spec import ModelSpec
 
-_PATIENCE_SECONDS = 60  # for the self-check, on top of what the plain path and a slow disk may need
-_SLOW_DISK = 100e6  # bytes a second
+_PATIENCE_SECONDS = 60  # for the self-check, on top of what a slow disk and slow memory may need
+_SLOW_DISK, _SLOW_MEMORY = 100e6, 2e9  # bytes a second
 _ATTEMPTS = 3  # a busy machine can make any step late
 
 _Result = TypeVar("_Result")
@@ -61,12 +63,22 @@ class Loaded:
             parameters.moe_cache_size, parameters.moe_cache_cpu_share = llama_cache, 1 - pcie_frac
         return self.loader.open_context(self.handle, parameters, undo)
 
-    def plain_logits(self) -> dict[str, Floats]:
-        """With no cache: ggml's scheduler hands every expert block to the CPU."""
+    def open_with(self, engine: GpuEngine, undo: ExitStack) -> Context:
+        undo.callback(engine.close)
+        engine.open(self.tiers.profile)
+        self.tiers.gpu = engine
+        undo.callback(setattr, self.tiers, "gpu", None)
+        engine.follow(context := self.open(undo))
+        return context
+
+    def plain_logits(self, follows: GpuEngine) -> self_check.Logits:
+        """With no cache: ggml's scheduler hands every expert block to the CPU. The engine must be closed."""
         parameters = self.loader.context_parameters()
         parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 256, MOST_OUTPUTS, MOST_OUTPUTS
+        parameters.op_offload, parameters.cb_eval = False, follows.route_follower
         with _uncounted() as undo:
-            return self_check.logits_by_kind(self.probe(self.loader.open_context(self.handle, parameters, undo)))
+            context = self.loader.open_context(self.handle, parameters, undo)
+            return self_check.logits_by_kind(self.probe(context), follows)
 
 
 def _retrying_late_steps(loaded: Loaded, context: Context, work: Callable[[Probe], _Result]) -> _Result:
@@ -78,12 +90,14 @@ def _retrying_late_steps(loaded: Loaded, context: Context, work: Callable[[Probe
         return work(probe)
 
 
-def _why_unavailable(machine: Machine, *, has_kernels: bool) -> str:
+def _why_unavailable(spec: ModelSpec, machine: Machine, *, has_kernels: bool) -> str:
     """Empty if Strata's engine can run on all of the machine's GPUs."""
     if not has_kernels:
         return "it is part of Strata's kernels, which are off"
     if not all(gpu.runs_strata_engine for gpu in machine.gpus):
         return "it needs CUDA devices, and kernels that were built with CUDA"
+    if spec.lora and spec.lora.changes_experts:
+        return "the LoRA changes the experts"
     return ""
 
 
@@ -93,7 +107,9 @@ class GpuStart:
     ) -> None:
         """`afresh` ignores the recorded self-check and calibration, and runs both again."""
         self._spec, self._notice, self._afresh = spec, notice, afresh
-        self._records = GpuRecords(spec, machine.gpu_descriptions)
+        can_run = any(gpu.runs_strata_engine for gpu in machine.gpus)
+        self._records = GpuRecords(spec, machine.gpu_descriptions, loaded_build() if can_run else ())
+        self._measured: Speeds | None = None
         recalls = bool(machine.gpus) and not afresh
         self.calibration: Calibration | None = self._records.calibration() if recalls else None
         # Why the self-check failed. Empty if it passed, and None if it has yet to run.
@@ -102,9 +118,9 @@ class GpuStart:
         self.engines: tuple[ExpertEngine, ...] = (ExpertEngine.LLAMA,)  # to try, in order
         if not self._wants_strata():
             return
-        if unavailable := _why_unavailable(machine, has_kernels=has_kernels):
+        if unavailable := _why_unavailable(spec, machine, has_kernels=has_kernels):
             # With --expert-engine auto, only the first start says so: on most makes of GPU there is nothing to fix.
-            if spec.options.expert_engine == "strata" or not self.calibration:
+            if spec.options.expert_engine == "strata" or spec.lora or not self.calibration:
                 self._obstacle = f"can't be used: {unavailable}."
         elif self._problem:
             self._note_failure(self._problem)
@@ -123,6 +139,8 @@ class GpuStart:
         self._obstacle = f"failed its self-check here: {problem}. `strata bench --calibrate` checks it again."
 
     def _pcie_frac(self, plan: Plan) -> float:
+        if plan.expert_engine is ExpertEngine.STRATA:
+            return round(self._measured.pcie_frac, 2) if self._measured else plan.pcie_frac
         if self._spec.options.pcie_frac is not None or not (self.calibration and plan.expert_engine):
             return plan.pcie_frac
         found = self.calibration.pcie_frac_for(plan.expert_engine)
@@ -148,7 +166,7 @@ class GpuStart:
             try:
                 with _uncounted() as undo:
                     probe = loaded.probe(loaded.open(undo, size, fraction))
-                    trials += time_fractions(probe, ExpertEngine.LLAMA, [fraction], budget)
+                    trials.append(time_engine(probe, ExpertEngine.LLAMA, fraction, budget))
             except ExpertReadError:
                 raise  # or the calibration would be remembered without llama.cpp's cache
             except EngineError:
@@ -163,41 +181,34 @@ class GpuStart:
         self._notice(f"Calibrated for this machine and model: {flags(self.calibration)}.")
         return self.calibration
 
-    def _open_engine(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
-        undo.callback(engine.close)
-        engine.open(loaded.tiers.profile)
-        loaded.tiers.gpu = engine
-        engine.follow(context := loaded.open(undo))
-        return context
-
-    def _open_checked(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context:
-        start = time.monotonic()
-        reference = loaded.plain_logits()
-        seconds = _PATIENCE_SECONDS + 10 * (time.monotonic() - start) + self._spec.shape.expert_bytes / _SLOW_DISK
-        with self_check.recorded(self._records, seconds):
-            context = self._open_engine(loaded, engine, undo)
-            found = _retrying_late_steps(loaded, context, lambda probe: self_check.logits_by_kind(probe, engine))
-            self_check.compare(reference, found)
-        self._problem = ""
-        return context
+    def _check(self, loaded: Loaded, engine: GpuEngine) -> None:
+        """Raises CheckFailedError."""
+        shape = self._spec.shape
+        reading = shape.expert_bytes / _SLOW_DISK + self_check.STEPS * shape.bytes_per_token / _SLOW_MEMORY
+        with self_check.watched(self._records, _PATIENCE_SECONDS + reading), _uncounted() as undo:
+            context = loaded.open_with(engine, undo)
+            found = _retrying_late_steps(loaded, context, lambda probe: self_check.engine_logits(probe, engine))
+        self._problem = self_check.problem_with(found, loaded.plain_logits(follows=engine))
+        self._records.note_check(self._problem)
+        if self._problem:
+            raise self_check.CheckFailedError(self._problem)
 
     def _open_strata(self, loaded: Loaded, engine: GpuEngine, undo: ExitStack) -> Context | None:
         """None if the calibration finds llama.cpp's cache faster."""
         budget = self._budget(ExpertEngine.STRATA)
         trials = self._time_llama(loaded, budget) if budget else []
-        context = (self._open_checked if self._problem is None else self._open_engine)(loaded, engine, undo)
+        if self._problem is None:
+            self._check(loaded, engine)
+        context = loaded.open_with(engine, undo)
+        if self._spec.options.pcie_frac is None:
+            self._measured = _retrying_late_steps(loaded, context, lambda probe: measure_speeds(probe, engine))
+            engine.set_speeds(self._measured)
         if budget:
-            fractions = budget.strata_fractions if loaded.loader.plan.pinned else (0,)
-            trials += _retrying_late_steps(
-                loaded,
-                context,
-                lambda probe: time_fractions(probe, ExpertEngine.STRATA, fractions, budget, engine.set_pcie_frac),
-            )
+            time_strata = partial(time_engine, engine=ExpertEngine.STRATA, pcie_frac=None, budget=budget)
+            trials.append(_retrying_late_steps(loaded, context, time_strata))
             if self._calibrate(trials).engine is ExpertEngine.LLAMA and not self._afresh:
                 return None
-        else:
-            _retrying_late_steps(loaded, context, lambda probe: probe.read(1))  # fills the cache
-        engine.set_pcie_frac(self._pcie_frac(loaded.loader.plan))
+        _retrying_late_steps(loaded, context, lambda probe: probe.read(1))  # fills the cache
         if unpinned := engine.unpinned_bytes():
             self._notice(f"The system refused to pin {format_size(unpinned)} of experts, so those upload more slowly.")
         return context
@@ -212,6 +223,19 @@ class GpuStart:
             self._calibrate(self._time_llama(loaded, budget))
         return loaded.open(undo, plan.size(Part.EXPERT_CACHE), self._pcie_frac(plan))
 
+    def _note_mishap(self, error: KernelsError) -> None:
+        self._obstacle = f"can't be used just now: {error.reason}. The next start tries it again."
+
+    def reserve(self, engine: GpuEngine, undo: ExitStack) -> bool:
+        """Call it before the weights are loaded. If it is False, the caller must plan again for llama.cpp's cache."""
+        undo.callback(engine.release)
+        try:
+            engine.reserve()
+        except PinningRefusedError as error:
+            self._note_mishap(error)
+            return False
+        return True
+
     def open(self, loaded: Loaded, undo: ExitStack) -> Context | None:
         """None if Strata's engine fails or is slower. The caller must then plan and load again for llama.cpp's."""
         if not loaded.loader.plan.expert_engine:
@@ -222,8 +246,8 @@ class GpuStart:
             return self._open_strata(loaded, loaded.engine, undo)
         except self_check.CheckFailedError as error:
             self._note_failure(str(error))
-        except (LateStepError, PinningRefusedError) as error:
-            self._obstacle = f"can't be used just now: {error.reason}. The next start tries it again."
+        except LateStepError as error:
+            self._note_mishap(error)
         return None
 
     def tuned(self, plan: Plan) -> Plan:

@@ -41,6 +41,5 @@ def plan_model(spec: ModelSpec) -> Provision:
     start = GpuStart(spec, machine, lambda _: None, has_kernels=kernels is not None, afresh=False)
     with Measurer(spec, library, devices) as measure:
         plan = make_plan(spec.shape, machine, spec.options, measure, start.engines[0])
-    return Provision(
-        plan, kernels.description if kernels else None, types_without_kernel(spec, kernels), spec.head_problem
-    )
+    head_problem = spec.head_problem or plan.head_problem
+    return Provision(plan, kernels.description if kernels else None, types_without_kernel(spec, kernels), head_problem)

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from strata_cli.llama.context import Chunk, Context, Floats
+from strata_cli.llama.library import llama
 from strata_cli.llama.paging.expert_tiers import ExpertTiers
 from strata_cli.llama.vocabulary import Vocabulary
 
@@ -27,7 +28,7 @@ class Probe:
         self._text = cycle(vocabulary.encode(_TEXT))
         self._vocabulary_size = vocabulary.size
         self._random = np.random.default_rng(0)
-        self._position = self._last_row = 0
+        self.position = self._last_row = 0
 
     def __enter__(self) -> "Probe":
         return self
@@ -35,15 +36,22 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self._context.truncate(0, 0)
 
+    def room(self) -> int:
+        """The tokens that the context can still take."""
+        return int(llama.llama_n_ctx(self._context.handle)) - self.position
+
+    def longest_batch(self) -> int:
+        return min(int(llama.llama_n_batch(self._context.handle)), self.room())
+
     def _run(self, tokens: Sequence[int], outputs: int) -> float:
         start = time.perf_counter()
         try:
-            self._context.decode([Chunk(0, self._position, tokens, outputs)])
+            self._context.decode([Chunk(0, self.position, tokens, outputs)])
             self._context.logits(len(tokens) - 1)  # which waits for the GPU
             seconds = time.perf_counter() - start
         finally:  # llama.cpp knows only that a step failed, and the kernels know why
             self._tiers.after_step()
-        self._position, self._last_row = self._position + len(tokens), len(tokens) - 1
+        self.position, self._last_row = self.position + len(tokens), len(tokens) - 1
         return seconds
 
     def read(self, count: int) -> Floats:
@@ -53,7 +61,7 @@ class Probe:
 
     def time_counting(self, count: int) -> float:
         """Times a batch of tokens whose ids count upwards. As in serving, only a draft window has logits for all."""
-        tokens = [(self._position + offset) % self._vocabulary_size for offset in range(count)]
+        tokens = [(self.position + offset) % self._vocabulary_size for offset in range(count)]
         return self._run(tokens, count if count <= 8 else 1)
 
     def time_step(self) -> float:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 import strata_cli
+from strata_cli.base.child import KILLED
 from strata_cli.base.files import write_atomically
 from strata_cli.base.folders import data_folder
 from strata_cli.base.ownership import json_starting_with, lock_path, own_path
@@ -23,12 +25,20 @@ _CALIBRATIONS, _CHECKS = "calibration.json", "gpu-checks.json"
 _IS_RECORDS = json_starting_with("format", "results")
 _TIMINGS_SINCE = "0.1.0"  # part of a calibration's key: raise it in a release that makes earlier timings wrong
 
+TURN_READS, TURN_WRITES = 600, 200  # tokens, in the turn that engines are compared by
+
 
 @dataclass(frozen=True)
 class Trial:
     engine: ExpertEngine
     pcie_frac: float | None
     tokens_per_second: float
+    prompt_tokens_per_second: float | None = None  # None in a record from before prompts were timed
+
+    @property
+    def turn_seconds(self) -> float:
+        reading = TURN_READS / self.prompt_tokens_per_second if self.prompt_tokens_per_second else 0
+        return reading + TURN_WRITES / (self.tokens_per_second or 1e-9)
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Calibration:
     def pcie_frac_for(self, engine: ExpertEngine) -> float | None:
         own = [trial for trial in self.trials if trial.engine == engine]
         if own:
-            return max(own, key=lambda trial: trial.tokens_per_second).pcie_frac
+            return min(own, key=lambda trial: trial.turn_seconds).pcie_frac
         return self.pcie_frac if engine == self.engine else None
 
 
@@ -81,20 +91,24 @@ def _share(value: Any) -> float | None:
     return None if value is None else min(max(0.0, float(value)), 1.0)
 
 
+def _trial(stored: dict[str, Any]) -> Trial:
+    engine, decode = ExpertEngine(stored["engine"]), float(stored["tokens_per_second"])
+    prompt = stored.get("prompt_tokens_per_second")
+    return Trial(engine, _share(stored["pcie_frac"]), decode, None if prompt is None else float(prompt))
+
+
 class GpuRecords:
-    def __init__(self, spec: ModelSpec, gpus: tuple[str, ...]) -> None:
+    def __init__(self, spec: ModelSpec, gpus: tuple[str, ...], build: Sequence[str] = ()) -> None:
+        """`build` tells apart the native code and the driver that a self-check ran on."""
         model = [spec.shards.header.architecture, spec.shape.expert_bytes, spec.shape.bytes_per_token]
         self._calibration_key = _digest(_TIMINGS_SINCE, processor_name(), gpus, model)
-        self._check_key = _digest(strata_cli.__version__, processor_name(), gpus, model)
+        self._check_key = _digest(strata_cli.__version__, build, processor_name(), gpus, model)
 
     def calibration(self) -> Calibration | None:
         with suppress(KeyError, TypeError, ValueError):
             stored = (_read(_CALIBRATIONS) or {})[self._calibration_key]
-            trials = (
-                Trial(ExpertEngine(trial["engine"]), _share(trial["pcie_frac"]), float(trial["tokens_per_second"]))
-                for trial in stored["trials"]
-            )
-            return Calibration(ExpertEngine(stored["engine"]), _share(stored["pcie_frac"]), tuple(trials))
+            trials = tuple(map(_trial, stored["trials"]))
+            return Calibration(ExpertEngine(stored["engine"]), _share(stored["pcie_frac"]), trials)
         return None
 
     def note_calibration(self, result: Calibration) -> None:
@@ -124,6 +138,8 @@ def record_crash(pid: int, cause: str) -> bool:
     """For a process that died while loading. Whether it died of the self-check, which then counts as failed."""
     for key, check in (_read(_CHECKS) or {}).items():
         if isinstance(check, dict) and check.get("pid") == pid and check.get("problem") != "":
-            _write(_CHECKS, key, {"problem": check.get("problem") or f"it crashed ({cause})"})
-            return True
+            crash = None if cause == KILLED else f"it crashed ({cause})"  # a kill says nothing of the engine
+            problem = check.get("problem") or crash
+            _write(_CHECKS, key, {"problem": problem})
+            return problem is not None
     return False
