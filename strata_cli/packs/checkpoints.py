@@ -8,15 +8,15 @@ from strata_cli.base.errors import StrataError
 from strata_cli.base.files import require_space
 from strata_cli.base.progress import Reporter
 from strata_cli.packs.convert.checkpoint import Checkpoint, Json, parse_settings
-from strata_cli.packs.convert.converter import convert, language_config
-from strata_cli.packs.convert.files import checkpoint_files, is_needed
+from strata_cli.packs.convert.converter import OutputPaths, convert, is_encoder, language_config
+from strata_cli.packs.convert.files import POOLING_CONFIG, checkpoint_files, is_needed
 from strata_cli.packs.convert.preview import preview_header
 from strata_cli.packs.download import Download, download_folder
-from strata_cli.packs.generation_config import read_generation_config
 from strata_cli.packs.header import Header
-from strata_cli.packs.hub import Repository, open_repository
+from strata_cli.packs.hub import RemoteFile, Repository, open_repository
 from strata_cli.packs.manifest import Manifest, Pack, Role, stamps_of
 from strata_cli.packs.quants import QUANTS, choose_quant, quantized_size
+from strata_cli.packs.roles import role_of
 from strata_cli.packs.shards import open_shards
 from strata_cli.packs.sources import Source, Workshop, own_file
 from strata_cli.packs.work_folder import WorkFolder
@@ -28,7 +28,7 @@ class _Convertible(Source):
     def __init__(self, origin: str, name: str, quant: str | None, weight_bytes: int, config: Json) -> None:
         self._config = language_config(config, origin)
         self.origin = origin
-        self.quant = choose_quant(quant, weight_bytes)
+        self.quant = choose_quant(quant or ("F16" if is_encoder(config) else None), weight_bytes)  # they are small
         self.title = f"{name}-{self.quant}"
         self.size = quantized_size(weight_bytes, self.quant)
         self._name = name
@@ -42,23 +42,24 @@ class _Convertible(Source):
                 f"config.json in {self.origin} is incomplete: {error}.\nUse a GGUF of the model."
             ) from None
 
-    def _convert(self, folder: Path, workshop: Workshop) -> Manifest:
+    def _convert(self, checkpoint: Checkpoint, workshop: Workshop) -> Manifest:
         staging, reporter = workshop.staging.path, workshop.reporter
         require_space(staging, self._working_space, f"converting {self._name}")
         model, projector, whole = staging / "model.gguf", staging / "mmproj.gguf", staging / "f16.gguf"
         workshop.staging.claim([model.name, projector.name, whole.name])
-        recommended = read_generation_config(folder, reporter)
         if self.quant == "F16":
-            end_tokens = convert(folder, self._name, recommended, model, projector, reporter)
+            end_tokens = convert(checkpoint, self._name, OutputPaths(model, projector), reporter)
         else:
-            end_tokens = convert(folder, self._name, recommended, whole, projector, reporter)
+            end_tokens = convert(checkpoint, self._name, OutputPaths(whole, projector), reporter)
             workshop.quantize(whole, model, QUANTS[self.quant][0], reporter)
             whole.unlink()
         made: dict[Role, Path] = {"model": model, "projector": projector}
+        shards = open_shards(model)
         return Manifest(
             source=self.origin,
             quant=self.quant,
-            architecture=open_shards(model).header.architecture,
+            architecture=shards.header.architecture,
+            role=role_of(shards.headers),
             files=tuple(own_file(role, path, reporter) for role, path in made.items() if path.exists()),
             end_tokens=end_tokens,
         )
@@ -80,7 +81,7 @@ class LocalSafetensors(_Convertible):
 
     def build(self, workshop: Workshop) -> tuple[WorkFolder, Manifest]:
         stamps = stamps_of(checkpoint_files(self._folder))
-        manifest = self._convert(self._folder, workshop)
+        manifest = self._convert(Checkpoint(self._folder), workshop)
         if stamps != stamps_of(checkpoint_files(self._folder)):
             raise StrataError(f"{self._folder} changed while it was converted.\nPack it once it has been saved whole.")
         return workshop.staging, manifest.model_copy(update={"stamps": stamps})
@@ -95,14 +96,18 @@ class HubSafetensors(_Convertible):
                 f"{repository.name} has no GGUF files of a model, and no safetensors model.\n"
                 "Search huggingface.co for the model's name and GGUF."
             )
-        config = parse_settings(repository.read_start(files["config.json"], 2**22), f"config.json in {repository.name}")
+        self._repository = repository
+        config = self._settings(files["config.json"])
         super().__init__(repository.name, repository.name.split("/")[1], quant, weight_bytes, config)
         self.branch = repository.branch
-        self._repository = repository
         self._files = set(files.values())
+        self._pooling = files.pop(POOLING_CONFIG, None)  # read at the end, since a download's folder has no subfolders
         self._folder = download_folder(downloads, repository, "safetensors")
         self._cached = {name: path for name, file in files.items() if (path := repository.cached(file))}
         self._missing = [file for name, file in files.items() if name not in self._cached]
+
+    def _settings(self, file: RemoteFile) -> Json:
+        return parse_settings(self._repository.read_start(file, 2**22), f"{file.path} in {self._repository.name}")
 
     def is_origin_of(self, pack: Pack) -> bool:
         return self._repository.is_origin_of(pack.manifest) and pack.manifest.quant == self.quant
@@ -133,7 +138,8 @@ class HubSafetensors(_Convertible):
                 link.symlink_to(path)
             except OSError:  # Windows needs a privilege for links
                 shutil.copyfile(path, link)
-        manifest = self._convert(self._folder.path, workshop)
+        fetched = {self._pooling.path: self._settings(self._pooling)} if self._pooling else {}
+        manifest = self._convert(Checkpoint(self._folder.path, fetched), workshop)
         self._folder.clear()
         origin = {"revision": self._repository.revision, "branch": self.branch}
         return workshop.staging, manifest.model_copy(update=origin)

@@ -24,6 +24,7 @@ from strata_cli.packs.header import (
 )
 from strata_cli.packs.hub_requests import TransientError, endpoint, session, status_error, stream
 from strata_cli.packs.manifest import Manifest
+from strata_cli.packs.other_tools.hub_cache import hub_caches, snapshots_of
 from strata_cli.packs.shards import is_draft_head_name
 
 Result = TypeVar("Result")
@@ -67,6 +68,8 @@ class Repository:
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     # Where the Hub has sent each file's requests. Asking it again for every range would use up its quota.
     _addresses: dict[str, str] = field(default_factory=dict, compare=False)
+    _listings: dict[str, tuple[RemoteFile, ...]] = field(default_factory=dict, compare=False)  # of other commits
+    _headers: dict[RemoteFile, Header] = field(default_factory=dict, compare=False)  # many sizes share one draft head
 
     def is_origin_of(self, manifest: Manifest) -> bool:
         """Whether a pack is of this commit, or of an earlier one of this branch."""
@@ -79,9 +82,27 @@ class Repository:
         return manifest.revision == self.revision or self.offline is not None
 
     def cached(self, file: RemoteFile) -> Path | None:
-        """The file in the Hub's own cache, if some other tool has fetched it."""
-        found = huggingface_hub.try_to_load_from_cache(self.name, file.path, revision=self.revision)
-        return Path(found) if isinstance(found, str) and os.path.getsize(found) == file.size else None
+        """The file in the Hub's own cache, if some other tool has fetched it, at this commit or unchanged since."""
+        for snapshot in sorted(snapshots_of(self.name), key=lambda snapshot: snapshot.name != self.revision):
+            path = snapshot / file.path
+            if os.path.isfile(path) and path.stat().st_size == file.size and self._is_same(file, path, snapshot.name):
+                return path
+        return None
+
+    def _is_same(self, file: RemoteFile, copy: Path, commit: str) -> bool:
+        """The cache names a blob after its hash. Where it can't link to blobs, as on Windows, the Hub is asked."""
+        if commit == self.revision:
+            return True
+        if not file.sha256:
+            return False
+        if copy.is_symlink():
+            return copy.readlink().name == file.sha256
+        if commit not in self._listings:
+            try:
+                self._listings[commit] = open_repository(self.name, commit, Reporter()).files
+            except StrataError:  # the commit is gone
+                self._listings[commit] = ()
+        return file in self._listings[commit]
 
     @contextmanager
     def open(self, file: RemoteFile, start: int, end: int) -> Iterator[httpx2.Response]:
@@ -123,6 +144,11 @@ class Repository:
 
     def read_header(self, file: RemoteFile) -> Header:
         """Reads a GGUF header without fetching the weights behind it."""
+        if file not in self._headers:
+            self._headers[file] = self._fetch_header(file)
+        return self._headers[file]
+
+    def _fetch_header(self, file: RemoteFile) -> Header:
         size = 2**18
         while True:
             try:
@@ -203,24 +229,26 @@ def _list_remote(name: str, revision: str | None, reporter: Reporter) -> Reposit
     return Repository(name, commit, files, reporter, branch=revision)
 
 
-def _absent_from_cache(name: str, folder: Path) -> tuple[str, ...] | None:
+def _absent_from_cache(name: str, folder: Path, cache: Path) -> tuple[str, ...] | None:
     try:
-        listing = huggingface_hub.get_cached_repo_tree(name, revision=folder.name)
+        listing = huggingface_hub.get_cached_repo_tree(name, revision=folder.name, cache_dir=cache)
     except hub_errors.CachedRepoTreeNotFoundError:
         return None
     return tuple(entry.path for entry in listing if not (folder / entry.path).is_file())
 
 
-def _list_cached(name: str, revision: str | None, reporter: Reporter, reason: str) -> Repository | None:
+def _list_cached(name: str, revision: str | None, reporter: Reporter, reason: str, cache: Path) -> Repository | None:
     try:
-        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True))
+        folder = Path(
+            huggingface_hub.snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True)
+        )
     except hub_errors.IncompleteSnapshotError as error:  # it may still hold all of one size
         folder = Path(error.snapshot_path)
     except (OSError, ValueError):
         return None
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = (RemoteFile(inner, path.stat().st_size, None) for inner, path in paths.items() if _is_safe(inner))
-    offline = Offline(reason, _absent_from_cache(name, folder))
+    offline = Offline(reason, _absent_from_cache(name, folder, cache))
     return Repository(name, folder.name, tuple(files), reporter, offline, branch=revision)
 
 
@@ -229,6 +257,7 @@ def open_repository(name: str, revision: str | None, reporter: Reporter) -> Repo
     try:
         return with_retries(f"get {name}", lambda: _list_remote(name, revision, reporter), reporter, RETRY_SECONDS[:2])
     except StrataError as error:
-        if cached := _list_cached(name, revision, reporter, str(error)):
-            return cached
+        for cache in hub_caches():
+            if cached := _list_cached(name, revision, reporter, str(error), cache):
+                return cached
         raise

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from strata_cli.base.progress import Reporter
 from strata_cli.packs.generation_config import read_generation_config
-from strata_cli.packs.header import Header
+from strata_cli.packs.header import Header, read_header
 from strata_cli.packs.manifest import Manifest, Pack, Role, stamps_of
 from strata_cli.packs.roles import role_of
 from strata_cli.packs.shards import is_draft_head_name, is_projector_name, model_stem, open_shards
@@ -15,13 +15,13 @@ from strata_cli.packs.work_folder import WorkFolder
 _COMPANIONS: dict[Role, Callable[[str], bool]] = {"projector": is_projector_name, "draft": is_draft_head_name}
 
 
-def _companions_in(folder: Path) -> list[tuple[Role, Path]]:
-    found = sorted([*folder.glob("*.gguf"), *folder.glob("[mM][tT][pP]/*.gguf")])
-    paths = [path for path in found if not path.name.startswith(".") and path.is_file()]
+def companions_in(folder: Path) -> tuple[tuple[Role, Path], ...]:
+    found = sorted([*folder.glob("*"), *folder.glob("[mM][tT][pP]/*")])
+    paths = [path for path in found if path.suffix.lower() == ".gguf" and path.name[0] != "." and path.is_file()]
     companions: list[tuple[Role, Path]] = []
     for role, fits in _COMPANIONS.items():
         companions += [(role, path) for path in paths if fits(path.relative_to(folder).as_posix())][:1]
-    return companions
+    return tuple(companions)
 
 
 class LocalGguf(Source):
@@ -31,10 +31,11 @@ class LocalGguf(Source):
         self._with_companions = with_companions
         self._files: list[tuple[Role, Path]] = [("model", shard) for shard in self._shards.paths]
         if with_companions:
-            self._files += _companions_in(self._folder)
+            self._files += companions_in(self._folder)
         self.origin = str(self._shards.paths[0])
-        self.title = model_stem(path.name)
+        self.title, self.weights = model_stem(path.name), self._shards.paths[0]
         self.size = sum(shard.stat().st_size for shard in self._shards.paths)
+        self.projector_size = sum(path.stat().st_size for role, path in self._files if role == "projector")
 
     def _has_files_of(self, pack: Pack) -> bool:
         return [(file.role, Path(file.path)) for file in pack.manifest.files] == self._files
@@ -54,6 +55,9 @@ class LocalGguf(Source):
 
     def headers(self) -> Sequence[Header]:
         return self._shards.headers
+
+    def head_header(self) -> Header | None:
+        return next((read_header(path) for role, path in self._files if role == "draft"), None)
 
     def build(self, workshop: Workshop) -> tuple[WorkFolder, Manifest]:
         recommended = read_generation_config(self._folder, workshop.reporter)

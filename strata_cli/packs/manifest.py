@@ -27,6 +27,11 @@ is_profile = json_starting_with("format", "model", "counts")
 _starts_as_manifest = json_starting_with("format", "source")
 _MANIFEST_START = b'{\n  "format": 1,\n  "source":'
 _ROLE_WORDS = {"chat": "a chat model", "embedding": "an embedding model", "reranking": "a reranking model"}
+_ADVICE = {
+    "chat": "Name one that `strata models` lists. Its server also answers /v1/embeddings and /v1/rerank for this one.",
+    "embedding": "Name one that `strata models` lists, or get one with `strata pack minilm`.",
+    "reranking": "Name one that `strata models` lists, or pack a reranker's GGUF.",
+}
 
 
 class NewerPackError(StrataError):
@@ -60,12 +65,14 @@ def is_manifest(start: bytes) -> bool:
 
 class Manifest(BaseModel, frozen=True):
     format: int = FORMAT
-    source: str  # an absolute path, or a Hub repository
+    source: str  # an absolute path, a Hub repository, or TOOL:NAME for a model in another tool's store
     revision: str | None = None
     branch: str | None = None  # the branch, tag or commit that was asked for, unless it was the default
     quant: str | None = None
     with_companions: bool = False  # the source's folder was asked for, with any projector and head that it holds
     earlier_name: str = ""  # the name that it had, if its source changed and a newer pack took that
+    tool_names: tuple[str, ...] = ()  # what that other tool calls it
+    renamed_from: tuple[str, ...] = ()  # the names that it had before the user gave it another
     architecture: str
     role: PackRole = "chat"
     files: tuple[PackFile, ...]
@@ -81,7 +88,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def local_source(self) -> Path | None:
-        """The file or folder that was asked for. None for a Hub repository."""
+        """The file or folder that was asked for. None for a Hub repository, and for another tool's model."""
         if not os.path.isabs(self.source):
             return None
         return Path(self.source).parent if self.is_of_folder else Path(self.source)
@@ -119,12 +126,23 @@ class Pack:
 
     def locate(self, file: PackFile) -> Path:
         path = self.folder / file.path
+        if not path.exists() and self.manifest.tool_names:
+            raise StrataError(
+                f"The pack {self.name} needs {path}, which its tool has updated, moved or deleted.\n"
+                f"`strata pack {self.name}` looks for the model again."
+            )
         if not path.exists():
             raise StrataError(
                 f"The pack {self.name} needs {path}, which has been moved or deleted.\n"
                 f"Put it back, or run `strata models remove {self.name}` and pack the model again."
             )
         return path
+
+    def has(self, role: Role) -> bool:
+        return any(file.role == role for file in self.manifest.files)
+
+    def has_every_file(self) -> bool:
+        return all((self.folder / file.path).exists() for file in self.manifest.files)
 
     def paths(self, role: Role) -> list[Path]:
         return [self.locate(file) for file in self.manifest.files if file.role == role]
@@ -134,8 +152,7 @@ class Pack:
         shards = open_shards(self.paths("model")[0])
         if (actual := role_of(shards.headers)) != role:
             raise StrataError(
-                f"{self.name} is {_ROLE_WORDS[actual]}, and {_ROLE_WORDS[role]} is needed here.\n"
-                "Name another: `strata models` lists them, and `strata pack` suggests some."
+                f"{self.name} is {_ROLE_WORDS[actual]}, and {_ROLE_WORDS[role]} is needed here.\n{_ADVICE[role]}"
             )
         return shards
 

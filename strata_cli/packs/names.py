@@ -3,8 +3,10 @@
 `NAME:latest` is NAME, and letter case matters only in a path. A name is tried, in this order, as:
 
 1. a pack's own name;
-2. the short name, repository or absolute path that a pack was made from, with `:QUANT` to choose among several;
-3. the name or source of a pack that has been removed, which is an error.
+2. the name that another tool gives a pack's model, written in full;
+3. the short name, repository or absolute path that a pack was made from, with `:QUANT` to choose among several;
+4. another tool's name without its `:latest`;
+5. another size of such a tool's model, or the name or source of a pack that was removed or renamed, which are errors.
 """
 
 import os
@@ -16,6 +18,7 @@ from strata_cli.packs.manifest import Pack
 from strata_cli.packs.moves import successor_of
 from strata_cli.packs.reference import HubReference, existing_path, parse_hub_reference, unknown_name_advice
 from strata_cli.packs.store import Store
+from strata_cli.packs.tool_names import family_of, spellings, split_tool
 
 _LONGEST_NAME = 4096  # as a path may be
 _CATALOGUED = {repository.lower() for repository in SHORT_NAMES.values()}
@@ -80,13 +83,46 @@ def names_meant(text: str, store: Store) -> list[str]:
         return [name.lower()]
     if os.path.isabs(name):
         packs = _packs_at(Path(os.path.normpath(name)), store)
-    elif reference := _hub_reference(name):
-        packs = _packs_of_repository(name, reference, store)
     else:
-        packs = []
+        packs = packs_of_other_tools(text, store)
+        if not packs and (reference := _hub_reference(name)):
+            packs = _packs_of_repository(name, reference, store)
+        if not packs:
+            _refuse_another_size(name, store)
     if not packs and store.once_had(name):
-        raise _removed(name)
+        raise _removed(name, store)
     return [pack.name for pack in packs]
+
+
+def packs_of_other_tools(text: str, store: Store) -> list[Pack]:
+    """The packs whose model another tool calls `text`, unless the text is rather the short name of a pack."""
+    tool, name = split_tool(text)
+    packs = [pack for pack in store.readable() if tool in (None, split_tool(pack.manifest.source)[0])]
+    in_full, without_tag = (
+        [pack for pack in packs if spelling in map(str.lower, pack.manifest.tool_names)] for spelling in spellings(name)
+    )
+    return in_full or ([] if without_tag and has_pack_from_hub(text, store) else without_tag)
+
+
+def has_pack_from_hub(text: str, store: Store) -> bool:
+    reference = _hub_reference(text)
+    return bool(reference and packs_of_reference(reference, store))
+
+
+def names_held_by_others(pack: Pack, store: Store) -> dict[str, str]:
+    """Those of its tool's names that are other packs' own, with those packs."""
+    holders = {name: pack_named(name, store) for name in pack.manifest.tool_names}
+    return {name: holder for name, holder in holders.items() if holder and holder != pack.name}
+
+
+def renamed_to(name: str, store: Store) -> str | None:
+    return next((pack.name for pack in store.readable() if name.lower() in pack.manifest.renamed_from), None)
+
+
+def _refuse_another_size(text: str, store: Store) -> None:
+    family = family_of(split_tool(text)[1])
+    if others := [pack for pack in store.readable() if family in map(family_of, pack.manifest.tool_names)]:
+        raise _only_others(text, others)
 
 
 def choose_among(text: str, names: list[str], store: Store) -> str:
@@ -147,12 +183,10 @@ def _packs_of_repository(name: str, reference: HubReference, store: Store) -> li
     if packs := packs_of_reference(reference, store):
         return packs
     if others := packs_made_from(reference.repository, None, store):
-        raise UnavailableModelError(
-            f"There is no pack of {name}, only {', '.join(pack.name for pack in others)}.\n"
-            f"Ask for that, or run `strata pack {name}`."
-        )
+        raise _only_others(name, others)
+    _refuse_another_size(name, store)
     if store.once_had(reference.repository):
-        raise _removed(name)
+        raise _removed(name, store)
     if reference.repository.lower() in _CATALOGUED:
         raise UnavailableModelError(
             f"There is no pack of {name}.\nRun `strata pack {name}`, or name one that `strata models` lists."
@@ -160,7 +194,16 @@ def _packs_of_repository(name: str, reference: HubReference, store: Store) -> li
     return []
 
 
-def _removed(name: str) -> UnavailableModelError:
+def _only_others(name: str, others: list[Pack]) -> UnavailableModelError:
+    return UnavailableModelError(
+        f"There is no pack of {name}, only {', '.join(pack.name for pack in others)}.\n"
+        f"Ask for that, or run `strata pack {name}`."
+    )
+
+
+def _removed(name: str, store: Store) -> UnavailableModelError:
+    if new_name := renamed_to(name, store):
+        return UnavailableModelError(f"The pack {name} has been renamed.\nAsk for {new_name}.")
     return UnavailableModelError(
         f"The pack {name} has been removed.\nPack it again, or name one that `strata models` lists."
     )

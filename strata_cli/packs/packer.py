@@ -7,14 +7,24 @@ from pathlib import Path
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.base.text import format_size
-from strata_cli.packs.catalogue import STARTER_MODEL
+from strata_cli.packs.catalogue import HEAD_REPOSITORIES, STARTER_MODEL
+from strata_cli.packs.idle_settings import idle_settings
 from strata_cli.packs.local_gguf import LocalGguf
 from strata_cli.packs.manifest import Pack, holds_pack, read_pack
-from strata_cli.packs.names import choose_among, pack_named, packs_made_from, packs_of_reference, resolve_name
+from strata_cli.packs.names import (
+    choose_among,
+    pack_named,
+    packs_made_from,
+    packs_of_reference,
+    renamed_to,
+    resolve_name,
+)
+from strata_cli.packs.other_tools.lookup import find_in_other_tools, present_source, runnable_copies_of
 from strata_cli.packs.reference import HubReference, existing_path, parse_reference
 from strata_cli.packs.shards import find_model_file
 from strata_cli.packs.sources import Quantize, Source, Workshop
 from strata_cli.packs.store import Store, check_name
+from strata_cli.packs.tool_names import is_called
 
 # The Hub's client and numpy are imported where they are needed: a model that is already packed shouldn't wait for them.
 
@@ -52,10 +62,17 @@ def _local_source(path: Path, quant: str | None) -> Source:
 
 class Packer:
     def __init__(
-        self, quantize: Quantize, reporter: Reporter, best_size: Callable[[Sequence[Source]], Source] | None = None
+        self,
+        quantize: Quantize,
+        reporter: Reporter,
+        best_size: Callable[[Sequence[Source]], Source] | None = None,
+        outlook: Callable[[Source], str] | None = None,
     ) -> None:
-        """`best_size` chooses for a short name. It is passed in because planning lives a layer up."""
-        self._best_size = best_size
+        """`best_size` chooses for a short name, and `outlook` says how a large download would run.
+
+        They are passed in because planning lives a layer up.
+        """
+        self._best_size, self._outlook = best_size, outlook
         self.store = Store()
         self._quantize = quantize
         self._reporter = reporter
@@ -65,20 +82,16 @@ class Packer:
     ) -> Pack | Source:
         """The pack that `text` means, or else what to make it from. Without `reuse`, always the source.
 
-        A path or a repository means its weights as they are now. A pack's name or a short name means the pack as it
-        stands, unless `update` is set.
+        A path, a repository or another tool's name means its weights as they are now. A pack's name or a short name
+        means the pack as it stands, unless `update` is set.
         """
         if text is None:
-            if self.store.has(last := self.store.last_used_name()):
-                return self._as_it_stands(last)
+            last = self.store.last_used_name()
+            if name := pack_named(last, self.store) or renamed_to(last, self.store):
+                return self._unless_its_tool_moved_it(name)
             return self._find_on_hub(HubReference(STARTER_MODEL, is_short=True), reuse=True, update=False)
         if not (name := pack_named(text, self.store)):
-            reference = parse_reference(text, self.store.names())
-            if isinstance(reference, Path):
-                return self._find_local(reference, quant, reuse, update)
-            if quant and reference.quant and quant.upper() != reference.quant.upper():
-                raise StrataError(f"{text} and --quant {quant} disagree. Give just one of them.")
-            return self._find_on_hub(replace(reference, quant=quant or reference.quant), reuse, update)
+            return self._find_source(text, quant, reuse, update)
         pack, path = self.store.require(name), existing_path(text)
         if path and path != pack.folder and _holds_model(path):
             if path != pack.manifest.local_source:
@@ -87,9 +100,33 @@ class Packer:
                     f"Write {name}:latest for the pack, or ./{text} for the other."
                 )
             update = True
+        if is_called(text, pack.manifest.tool_names):  # it is its tool's name too, as `mine` is of `mine:latest`
+            update = True
         if reuse and not (update or quant):
-            return self._as_it_stands(name)
+            return self._unless_its_tool_moved_it(name)
         return self._from_source_of(pack, quant, reuse)
+
+    def _find_source(self, text: str, quant: str | None, reuse: bool, update: bool) -> Pack | Source:
+        found = None if existing_path(text) else find_in_other_tools(text, quant, self.store, self._reporter)
+        if isinstance(found, Pack):
+            return self._from_source_of(found, quant, reuse)
+        if found:
+            return self._pack_or(found) if reuse else found
+        if new_name := renamed_to(text, self.store):
+            self._reporter.notice(f"The pack {text} has been renamed {new_name}.")
+        reference = parse_reference(text, self.store.names())
+        if isinstance(reference, Path):
+            return self._find_local(reference, quant, reuse, update)
+        if quant and reference.quant and quant.upper() != reference.quant.upper():
+            raise StrataError(f"{text} and --quant {quant} disagree. Give just one of them.")
+        return self._find_on_hub(replace(reference, quant=quant or reference.quant), reuse, update)
+
+    def _unless_its_tool_moved_it(self, name: str) -> Pack | Source:
+        """Ollama deletes a model's file when it pulls a newer one."""
+        pack = self._as_it_stands(name)
+        if pack.manifest.tool_names and not pack.has_every_file():
+            return self._from_source_of(pack, None, reuse=True)
+        return pack
 
     def _as_it_stands(self, name: str) -> Pack:
         pack = self.store.require(resolve_name(name, self.store) or name)
@@ -105,11 +142,15 @@ class Packer:
         is_same_pack = reuse and (quant is None or quant.upper() == (manifest.quant or "").upper())
         if is_same_pack and manifest.replaced:
             return pack
+        if manifest.tool_names:
+            if not (present := present_source(pack, quant, self._reporter, may_stand=is_same_pack)):
+                return self._as_it_stands(pack.name)
+            return self._pack_or(present, pack.name) if reuse else present
         if not (path := manifest.local_source):
             reference = HubReference(manifest.source, quant or manifest.quant, manifest.branch)
-            return (
-                self._check_hub(pack, reference) if is_same_pack else self._find_on_hub(reference, reuse, update=True)
-            )
+            if is_same_pack:
+                return self._check_hub(pack, reference, update=True)
+            return self._find_on_hub(reference, reuse, update=True)
         if not path.exists():
             if is_same_pack:
                 return self._as_it_stands(pack.name)
@@ -145,11 +186,12 @@ class Packer:
         pack = self.store.require(choose_among(reference.repository, [pack.name for pack in packs], self.store))
         if reference.is_short and not update:
             return pack
-        return self._check_hub(pack, replace(reference, quant=reference.quant or pack.manifest.quant))
+        return self._check_hub(pack, replace(reference, quant=reference.quant or pack.manifest.quant), update)
 
-    def _check_hub(self, pack: Pack, reference: HubReference) -> Pack | Source:
-        """The pack, unless the Hub now has other files for the reference."""
+    def _check_hub(self, pack: Pack, reference: HubReference, update: bool) -> Pack | Source:
+        """The pack, unless the Hub now has other files for the reference. An update also seeks a head that it lacks."""
         manifest = pack.manifest
+        seeks_head = update and manifest.source.lower() in HEAD_REPOSITORIES and not pack.has("draft")
         if reference.revision != manifest.revision:  # a commit never changes
             from strata_cli.packs.hub import newest_commit
 
@@ -161,15 +203,18 @@ class Packer:
                 return pack
             # Q4_K_M stands for a pack of UD-Q4_K_M only if the repository has no plain Q4_K_M.
             is_exact = (reference.quant or "").upper() == (manifest.quant or "").upper()
-            if commit != manifest.revision or not is_exact:
+            if commit != manifest.revision or not is_exact or seeks_head:
                 source = self._remote_source(reference)
                 return self._pack_or(source, pack.name if source.is_origin_of(pack) else None)
         return pack
 
-    def _remote_source(self, reference: HubReference) -> Source:
+    def sizes_on_hub(self, reference: HubReference) -> list[Source]:
         from strata_cli.packs.remote import find_sizes
 
-        sizes = find_sizes(reference, self.store.downloads, self._reporter)
+        return find_sizes(reference, self.store.downloads, self._reporter)
+
+    def _remote_source(self, reference: HubReference) -> Source:
+        sizes = self.sizes_on_hub(reference)
         if len(sizes) == 1:
             return sizes[0]
         if not (reference.is_short and self._best_size):
@@ -182,15 +227,24 @@ class Packer:
         )
         return best
 
-    def _ask_before_download(self, source: Source) -> None:
+    def _before_download(self, source: Source, agreed: bool) -> None:
         if (size := source.download_size()) <= LARGE_DOWNLOAD_BYTES:
+            return
+        if copies := "".join(f"\n  strata pack {copy.origin}" for copy in runnable_copies_of(source.origin)):
+            self._reporter.notice(f"This disk already has a model of that name. With no download:{copies}")
+        outlook = ""
+        if self._outlook:
+            with self._reporter.task("Estimating its speed"):
+                outlook = f"{self._outlook(source)}\n"
+        if agreed:
+            self._reporter.notice(f"{outlook}Downloading {format_size(size)}.")
             return
         what, otherwise = source.title, ""
         if source.earlier:
             what, otherwise = f"a new revision of {what}", f" To run the one that you have, name {source.earlier.name}."
-        if not self._reporter.confirm(f"Download {format_size(size)} for {what}?"):
+        if not self._reporter.confirm(f"{outlook}Download {format_size(size)} for {what}?"):
             raise StrataError(
-                f"The download of {format_size(size)} for {what} was not started.\n"
+                f"The download of {format_size(size)} for {what} was not started.\n{outlook}"
                 f"To start it, run `strata pack {source.origin}:{source.quant}`.{otherwise}"
             )
 
@@ -202,8 +256,7 @@ class Packer:
                 return found
         elif source.earlier:
             name = source.earlier.name
-        if not agreed:
-            self._ask_before_download(source)
+        self._before_download(source, agreed)
         with self.store.writing(self._reporter) as staging:
             # Another process may have made it while this one waited for its turn.
             if isinstance(found := self._pack_or(source, name), Pack):
@@ -219,4 +272,7 @@ class Packer:
 
     def obtain(self, text: str | None) -> Pack:
         found = self.find(text)
-        return found if isinstance(found, Pack) else self.build(found)
+        pack = found if isinstance(found, Pack) else self.build(found)
+        for notice in idle_settings(self.store):
+            self._reporter.notice(notice)
+        return pack

@@ -1,6 +1,9 @@
-"""The types that a converted model can be quantized to."""
+"""Quantizations: their names in files' names, and those that a converted model can be given."""
+
+import re
 
 from strata_cli.base.errors import StrataError
+from strata_cli.packs.shards import model_stem
 
 # llama.cpp's file type, and roughly the bits per weight. Types that need an importance matrix are left out.
 QUANTS = {
@@ -10,7 +13,17 @@ QUANTS = {
     "Q2_0": (41, 2.6),
 }  # fmt: skip
 
+_QUANT = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3}){0,2}|BF16|FP?16|FP?32|[MN][XV]FP4(?:_MOE)?)(?![a-z0-9])",
+    re.IGNORECASE,
+)
 _SMALL_MODEL_BYTES = 10**10  # at 16 bits a weight: 5 billion parameters
+
+
+def quant_of(path: str) -> str:
+    """The last quantization that a path names, or else the file's name."""
+    found = _QUANT.findall(path)
+    return str(found[-1].upper()) if found else model_stem(path.rsplit("/", 1)[-1])
 
 
 def choose_quant(asked: str | None, source_bytes: int) -> str:

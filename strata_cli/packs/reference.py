@@ -12,7 +12,7 @@ from strata_cli.packs.catalogue import SHORT_NAMES
 from strata_cli.packs.manifest import Pack
 
 _REPOSITORY = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?", re.ASCII)
-_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _parse_address(text: str) -> HubReference:
         raise StrataError(f"{text} is not a valid address. Pass the model as org/repo.") from None
     parts = [unquote(part) for part in address.path.split("/") if part]
     match = _REPOSITORY.fullmatch("/".join(parts[:2]))
-    hosts = (*_HUB_HOSTS, urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc)
+    hosts = (*HUB_HOSTS, urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc)
     if not match or address.netloc.lower() not in hosts:
         raise StrataError(f"{text} is not a model on huggingface.co.\nDownload the file yourself, and pass its path.")
     if len(parts) > 3 and parts[2] in ("blob", "resolve", "tree"):
@@ -56,7 +56,7 @@ def _parse_address(text: str) -> HubReference:
 def parse_hub_reference(text: str) -> HubReference | None:
     """A short name, org/repo or an address on the Hub."""
     text = text.removesuffix(":latest")
-    if "://" in text or text.lower().startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
+    if "://" in text or text.lower().startswith(tuple(f"{host}/" for host in HUB_HOSTS)):
         return _parse_address(text)
     name, _, quant = text.partition(":")
     if repository := SHORT_NAMES.get(name.lower()):
@@ -84,6 +84,9 @@ def parse_reference(text: str, pack_names: list[str]) -> Path | HubReference:
         raise StrataError(
             f"There is no file or folder at {os.path.abspath(os.path.expanduser(text))}.\nCheck the path."
         )
-    anything = f"Pass a pack from `strata models`, a .gguf file, org/repo, or one of {', '.join(SHORT_NAMES)}."
+    anything = (
+        f"Pass a pack from `strata models`, a .gguf file, org/repo, or one of {', '.join(SHORT_NAMES)}. "
+        "`strata pack` lists the models of other tools."
+    )
     advice = unknown_name_advice(text, [*pack_names, *SHORT_NAMES], anything)
     raise StrataError(f"There is no pack, file or folder called {text!r}.\n{advice}")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
+from strata_cli.packs.borrowed_head import open_head_repository
 from strata_cli.packs.checkpoints import HubSafetensors
 from strata_cli.packs.convert.files import is_needed
 from strata_cli.packs.hub import Offline, Repository, open_repository
@@ -33,7 +34,8 @@ def find_sizes(reference: HubReference, downloads: Path, reporter: Reporter) -> 
             )
         return [HubSafetensors(repository, reference.quant, downloads)]
     chosen = choose_variant(repository.name, variants, reference.quant, reference.path)
-    return [HubGguf(repository, variant, downloads) for variant in ([chosen] if chosen else variants)]
+    heads = None if variants[0].draft else open_head_repository(repository.name, reporter)
+    return [HubGguf(repository, variant, downloads, heads) for variant in ([chosen] if chosen else variants)]
 
 
 def _what_the_cache_lacks(

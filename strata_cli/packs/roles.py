@@ -13,9 +13,8 @@ _EMBEDDING_POOLING = (1, 2, 3)  # llama.cpp's mean, first token and last token
 _RANK_POOLING = 4
 
 _PASS_THE_MODEL = "Pass the model that it was made for."
-_MERGE = "Merge it into its base model with llama.cpp's llama-export-lora, and pass the result."
 _BY_TYPE = {
-    "adapter": f"a LoRA adapter, not a model.\n{_MERGE}",
+    "adapter": "a LoRA adapter, not a model.\nPass the model that it was made for, and this file as --lora.",
     "imatrix": f"an importance matrix (imatrix), not a model.\n{_PASS_THE_MODEL}",
 }
 _BY_ARCHITECTURE = {
@@ -42,7 +41,8 @@ def role_of(headers: Sequence[Header]) -> PackRole:
     header = headers[0]
     pooling = header.number("{}.pooling_type")
     # A converted reranker may have its classifier and no pooling type.
-    if pooling == _RANK_POOLING or any(t.name == "cls.output.weight" for each in headers for t in each.tensors):
+    classifiers = ("cls.output.weight",) if pooling in _EMBEDDING_POOLING else ("cls.output.weight", "cls.weight")
+    if pooling == _RANK_POOLING or any(t.name in classifiers for each in headers for t in each.tensors):
         return "reranking"
     is_encoder = "bert" in header.architecture or header.architecture in _ENCODERS
     is_causal = header.metadata.get(f"{header.architecture}.attention.causal", True) or is_diffusion(header)

@@ -28,7 +28,8 @@ class Source(ABC):
     branch: str | None = None
     title: str
     size: int  # of the model's files once packed
-    companion_size = 0  # of a projector and a draft head, which the headers don't show
+    projector_size = 0
+    weights: Path | None = None  # a GGUF file that will be run where it lies
     is_begun = False  # some of it has been downloaded
     earlier: Pack | None = None  # the pack made before this source changed, which the new pack replaces
 
@@ -50,6 +51,10 @@ class Source(ABC):
     @abstractmethod
     def headers(self) -> Sequence[Header]:
         """Read without fetching any weights. For a model that has yet to be converted, an estimate."""
+
+    def head_header(self) -> Header | None:
+        """Of the separate draft head that comes with the model, if one does. Raises StrataError."""
+        return None
 
     @abstractmethod
     def build(self, workshop: Workshop) -> tuple[WorkFolder, Manifest]:

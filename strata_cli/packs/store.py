@@ -27,6 +27,7 @@ from strata_cli.packs.manifest import (
     is_profile,
     read_pack,
 )
+from strata_cli.packs.tool_names import split_tool
 from strata_cli.packs.work_folder import INVENTORY_NAME, WorkFolder, is_inventory, work_folders
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,94}[a-z0-9])?")
@@ -66,6 +67,29 @@ def _own_hashes(manifest: Manifest) -> dict[str, str | None]:
 def name_from_title(title: str) -> str:
     """The name that a pack gets, unless it is taken."""
     return re.sub(r"[^a-z0-9._-]+", "-", title.lower())[:96].strip("._-") or "model"
+
+
+def _names_of(manifest: Manifest) -> list[str]:
+    """What means a pack besides its own name, as the history keeps it."""
+    tool, _ = split_tool(manifest.source)
+    names = [manifest.source, *manifest.tool_names, *(f"{tool}:{name}" for name in manifest.tool_names)]
+    return [name.removesuffix(":latest") if tool else name for name in names]
+
+
+def _amend(folder: Path, manifest: Manifest) -> None:
+    """Saves a manifest whose files are as they were. It keeps its time, which `Pack.is_untouched` goes by."""
+    packed = (folder / MANIFEST_NAME).stat()
+    manifest.save(folder)
+    os.utime(folder / MANIFEST_NAME, ns=(packed.st_atime_ns, packed.st_mtime_ns))
+
+
+def _move(folder: Path, place: Path) -> Path:
+    try:
+        return folder.rename(place)
+    except PermissionError:  # Windows won't move a folder whose files are open
+        raise StrataError(
+            f"Can't move {folder} to {place.name}.\nRun `strata stop`, close any chat that uses it, and try again."
+        ) from None
 
 
 class Store:
@@ -169,7 +193,7 @@ class Store:
     def publish(self, folder: WorkFolder, name: str, manifest: Manifest) -> Pack:
         """Turns a folder into a pack. Call it while `writing`."""
         with changing_history(self._root) as history:
-            history.learn([name, manifest.source])
+            history.learn([name, *_names_of(manifest)])
         folder.claim([MANIFEST_NAME])
         manifest.save(folder.path)
         place = folder.path.rename(self._packs / name)
@@ -182,21 +206,21 @@ class Store:
         Weights that the earlier pack holds may be the only copy, so it stays, under another name.
         """
         is_intact = all(earlier.is_untouched(file) for file in earlier.manifest.files if not os.path.isabs(file.path))
-        if is_intact and _own_hashes(earlier.manifest) == _own_hashes(manifest):
-            manifest.save(earlier.folder)
+        manifest = manifest.model_copy(update={"renamed_from": earlier.manifest.renamed_from})
+        had, has = _own_hashes(earlier.manifest), _own_hashes(manifest)
+        added = has.keys() - had.keys()
+        only_adds = had.items() <= has.items() and not any(os.path.lexists(earlier.folder / name) for name in added)
+        if is_intact and only_adds:
+            with changing_history(self._root) as history:
+                history.learn(_names_of(manifest))
+            for name in added:
+                (folder.path / name).rename(earlier.folder / name)
             folder.clear()
+            manifest.save(earlier.folder)
             return Pack(earlier.folder, manifest)
         old_name = self.free_name(f"{earlier.name[:86]}-old")
-        try:
-            place = earlier.folder.rename(self._packs / old_name)
-        except PermissionError:  # Windows won't move a folder whose files are open
-            raise StrataError(
-                f"Can't move {earlier.folder}, to make way for the new weights.\n"
-                "Run `strata stop`, close any chat that uses it, and try again."
-            ) from None
-        packed = (place / MANIFEST_NAME).stat()
-        earlier.manifest.model_copy(update={"earlier_name": earlier.name}).save(place)
-        os.utime(place / MANIFEST_NAME, ns=(packed.st_atime_ns, packed.st_mtime_ns))  # `is_untouched` goes by it
+        place = _move(earlier.folder, self._packs / old_name)
+        _amend(place, earlier.manifest.model_copy(update={"earlier_name": earlier.name, "renamed_from": ()}))
         pack = self.publish(folder, earlier.name, manifest)
         reporter.notice(
             f"The earlier pack ({format_size(earlier.size)}) is now {old_name}. "
@@ -204,22 +228,40 @@ class Store:
         )
         return pack
 
-    def _check_removable(self, name: str) -> None:
+    def rename(self, name: str, new_name: str, reporter: Reporter) -> Pack:
+        """The old name is then refused, as a removed pack's is."""
+        place = self._packs / check_name(new_name)
+        with self._lock(reporter):
+            self._check_is_own(name, "renamed", "Rename the folder yourself.")
+            pack = self.require(name)
+            if os.path.lexists(place):
+                raise StrataError(f"The name {place.name} is taken.\nChoose another.")
+            with changing_history(self._root) as history:
+                history.learn([pack.name, place.name])
+            was_last_used = self.last_used_name() == pack.name
+            # Before the move, so that chats and cached conversations can be traced to it wherever this is cut short.
+            names = tuple(dict.fromkeys([*pack.manifest.renamed_from, pack.name]))
+            _amend(pack.folder, pack.manifest.model_copy(update={"renamed_from": names}))
+            _move(pack.folder, place)
+            if was_last_used:
+                self.remember(place.name)
+        return read_pack(place)
+
+    def _check_is_own(self, name: str, done: str, advice: str) -> None:
         folder = self._folder_of(name)
         if not (is_plain_folder(folder) and is_plain_file(folder / MANIFEST_NAME) and holds_pack(folder)):
             raise StrataError(
-                f"Nothing was removed: {folder} or its {MANIFEST_NAME} is a link, or is not Strata's.\n"
-                "Delete it yourself, if you don't need it."
+                f"Nothing was {done}: {folder} or its {MANIFEST_NAME} is a link, or is not Strata's.\n{advice}"
             )
 
     def remove(self, name: str, reporter: Reporter) -> list[Path]:
         """Deletes a pack's manifest and its own files. Returns anything else in its folder, which stays."""
         with self._lock(reporter):
-            self._check_removable(name)
+            self._check_is_own(name, "removed", "Delete it yourself, if you don't need it.")
             folder = self._folder_of(name)
             try:
                 pack = read_pack(folder)
-                made, sources = _files_made_for(pack, reporter), [pack.manifest.source]
+                made, sources = _files_made_for(pack, reporter), _names_of(pack.manifest)
             except NewerPackError:  # deleting its manifest would leave weights that no Strata could remove
                 raise
             except StrataError:

@@ -1,16 +1,12 @@
 """The quantizations that a repository of GGUF files offers, whatever its publisher's way of naming them."""
 
-import re
 from dataclasses import dataclass
 
 from strata_cli.base.errors import StrataError
 from strata_cli.packs.hub import RemoteFile, Repository
+from strata_cli.packs.quants import quant_of
 from strata_cli.packs.shards import is_draft_head_name, is_model_name, is_projector_name, model_stem, shard_names
 
-_QUANT = re.compile(
-    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3}){0,2}|BF16|FP?16|FP?32|[MN][XV]FP4(?:_MOE)?)(?![a-z0-9])",
-    re.IGNORECASE,
-)
 # For a projector or a draft head, when there is a choice: small next to the model, and as good as exact.
 _COMPANION_ORDER = ("F16", "BF16", "Q8_0")
 
@@ -31,22 +27,21 @@ class Variant:
         return sum(file.size for file in self.files)
 
 
-def quant_of(path: str) -> str:
-    """The last quantization that a path names, or else the file's name."""
-    found = _QUANT.findall(path)
-    return str(found[-1].upper()) if found else model_stem(path.rsplit("/", 1)[-1])
-
-
 def _choose_companion(files: list[RemoteFile], order: tuple[str, ...]) -> RemoteFile | None:
     ranks = {quant: rank for rank, quant in reversed(list(enumerate(order)))}
     return min(files, key=lambda file: (ranks.get(quant_of(file.path), len(order)), file.size), default=None)
+
+
+def choose_head(repository: Repository, quant: str) -> RemoteFile | None:
+    """The MTP head that goes best with a model of that quantization."""
+    heads = [file for file in repository.files if file.path.lower().endswith(".gguf") and is_draft_head_name(file.path)]
+    return _choose_companion(heads, (quant, *reversed(_COMPANION_ORDER)))
 
 
 def list_variants(repository: Repository) -> list[Variant]:
     """Smallest first. A set with a shard missing is left out."""
     files = {file.path: file for file in repository.files if file.path.lower().endswith(".gguf")}
     projectors = [file for path, file in files.items() if is_projector_name(path)]
-    drafts = [file for path, file in files.items() if is_draft_head_name(path)]
     others = (path for path, file in files.items() if is_model_name(path) and "imatrix" not in file.name)
     sets = [paths for path in others if (paths := shard_names(path))[0] == path and set(paths) <= files.keys()]
     quants = [quant_of(paths[0]) for paths in sets]
@@ -55,7 +50,7 @@ def list_variants(repository: Repository) -> list[Variant]:
             quant if quants.count(quant) == 1 else model_stem(files[paths[0]].name),
             tuple(files[path] for path in paths),
             _choose_companion(projectors, _COMPANION_ORDER),
-            _choose_companion(drafts, (quant, *reversed(_COMPANION_ORDER))),
+            choose_head(repository, quant),
         )
         for quant, paths in zip(quants, sets, strict=True)
     ]

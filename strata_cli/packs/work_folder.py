@@ -5,6 +5,7 @@ So whatever a killed process has left can be deleted, and nothing else is.
 
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,6 +62,15 @@ class WorkFolder:
         make_folder(self.path)
         inventory = {"format": FORMAT, "made_by_strata": sorted(known | wanted)}
         write_own(self.path / INVENTORY_NAME, json.dumps(inventory) + "\n", is_inventory)
+
+    def link_in(self, name: str, file: Path) -> None:
+        """Gives the folder a file that is elsewhere on the disk, with no copy where the file system allows that."""
+        self.claim([name])
+        (self.path / name).unlink(missing_ok=True)
+        try:
+            (self.path / name).hardlink_to(file.resolve())
+        except OSError:
+            shutil.copyfile(file, self.path / name)
 
     def clear(self) -> int:
         """Deletes Strata's files, and the folder if that empties it. Returns their size in bytes."""

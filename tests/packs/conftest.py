@@ -35,6 +35,19 @@ class Shelf(Reporter):
         return found if isinstance(found, Pack) else self.packer.build(found, name)
 
 
+@pytest.fixture(autouse=True)
+def user_folder(tmp_path, monkeypatch):
+    """An empty home folder, so that no test sees the stores of the tools on this machine."""
+    (folder := tmp_path / "user").mkdir()
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)  # the real models stay where they are
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    for name in ("LLAMA_CACHE", "STRATA_LM_STUDIO_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder / ".ollama/models"))  # or Linux's service would be searched
+    return folder
+
+
 @pytest.fixture
 def shelf(home):
     return Shelf()

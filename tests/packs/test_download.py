@@ -47,6 +47,7 @@ def hub(shards, tiny, home, monkeypatch):
     mock.total = sum(map(len, shards.values()))
     monkeypatch.setenv("HF_ENDPOINT", mock.url)
     monkeypatch.setenv("HF_HOME", str(home.parent / "hf"))
+    monkeypatch.delenv("HF_HUB_CACHE")
     yield mock
     mock.close()
 

@@ -126,7 +126,11 @@ def test_no_command_touches_a_strangers_files(home, tmp_path, tiny, empty_hub, m
     for command in ("doctor", "models list", "models show"):
         run(command)
     run("models verify", downloaded)
-    run("models remove", downloaded)
+    run("completion", "bash")
+    for old, new in (("textures", "taken-over"), (downloaded, "textures")):
+        run("models rename", old, new, may_refuse=True)
+    run("models rename", downloaded, "renamed")
+    run("models remove", "renamed")
     run("models remove", "textures", may_refuse=True)
     run("models clean")
 

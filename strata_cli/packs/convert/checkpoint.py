@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ Floats = NDArray[np.float32]
 _MAX_JSON_BYTES = 100 * 2**20
 _SLICE_VALUES = 8 * 2**20
 _STORED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_COUNTING_TENSORS = (".position_ids", ".token_type_ids")  # lists of whole numbers, and no weights
 
 
 class UnconvertibleError(StrataError):
@@ -32,11 +33,15 @@ class UnconvertibleError(StrataError):
         )
 
 
-def parse_settings(text: str | bytes, where: object) -> Json:
+def _parse(text: str | bytes, where: object) -> Any:
     try:
-        settings = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise StrataError(f"{where} is not valid JSON ({error}).\nDownload it again.") from None
+
+
+def parse_settings(text: str | bytes, where: object) -> Json:
+    settings = _parse(text, where)
     if not isinstance(settings, dict):
         raise StrataError(f"{where} should hold a JSON object.\nDownload it again.")
     return settings
@@ -89,6 +94,8 @@ def _read_tensor_list(path: Path) -> dict[str, StoredTensor]:
     entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in entries.items():
+        if name.endswith(_COUNTING_TENSORS):
+            continue
         if entry["dtype"] not in _STORED_TYPES:
             raise StrataError(
                 f"{path} stores {name} as {entry['dtype']}, and only F32, F16 and BF16 can be converted.\n"
@@ -103,22 +110,31 @@ def _read_tensor_list(path: Path) -> dict[str, StoredTensor]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fetched: Mapping[str, Json] | None = None) -> None:
+        """`fetched` has settings that were read from the Hub and are not in the folder, by their file's path."""
         if (folder / ADAPTER_CONFIG).exists():
             raise StrataError(
-                f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}), which Strata can't apply.\n"
-                "Merge it into its base model, as PEFT's merge_and_unload does, and save that in another folder."
+                f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}), not a model.\n"
+                "Merge it into its base model, as PEFT's merge_and_unload does. Or convert it with llama.cpp's "
+                "convert_lora_to_gguf.py, and pass that file as --lora."
             )
         if not (folder / "config.json").exists():
             raise StrataError(f"{folder} has no .gguf file and no config.json.\nPass the folder that holds the model.")
-        self.folder = folder
+        self.folder, self._fetched = folder, fetched or {}
         self.config = self.settings("config.json")
 
     def settings(self, name: str, *, optional: bool = False) -> Json:
+        if name in self._fetched:
+            return self._fetched[name]
         path = self.folder / name
         if optional and not path.exists():
             return {}
         return parse_settings(read_text(path, _MAX_JSON_BYTES), path)
+
+    def modules(self) -> list[Json]:
+        """The steps of a sentence-transformers model."""
+        path = self.folder / "modules.json"
+        return list(_parse(read_text(path, _MAX_JSON_BYTES), path)) if path.exists() else []
 
     def tensors(self) -> dict[str, StoredTensor]:
         index = self.settings("model.safetensors.index.json", optional=True)

@@ -1,5 +1,7 @@
 """Refuses a checkpoint with a setting or a tensor that conversion would drop, or without one that it needs."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from strata_cli.base.errors import StrataError
@@ -8,7 +10,7 @@ from strata_cli.packs.convert.language_model import head_size_of, is_derived, sh
 
 Shapes = dict[str, tuple[int, ...]]
 
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
 
 # Settings that change what a model computes, and the value that each must have if it is there.
 _FIXED_SETTINGS = {
@@ -69,8 +71,8 @@ def _layer_shapes(config: Json) -> Shapes:
 
 
 def _expected_shapes(config: Json) -> Shapes:
-    if config["num_hidden_layers"] > _MOST_LAYERS:
-        raise UnconvertibleError(f"more than {_MOST_LAYERS} layers")
+    if config["num_hidden_layers"] > MOST_LAYERS:
+        raise UnconvertibleError(f"more than {MOST_LAYERS} layers")
     table, layer = (config["vocab_size"], config["hidden_size"]), _layer_shapes(config)
     shapes: Shapes = {"embed_tokens.weight": table, "lm_head.weight": table, "norm.weight": (config["hidden_size"],)}
     for number in range(config["num_hidden_layers"]):
@@ -78,9 +80,7 @@ def _expected_shapes(config: Json) -> Shapes:
     return shapes
 
 
-def check_tensors(stored: dict[str, StoredTensor], config: Json) -> None:
-    tensors = {short_name(name): tensor for name, tensor in stored.items() if not is_derived(name)}
-    expected = _expected_shapes(config)
+def check_shapes(tensors: dict[str, StoredTensor], expected: Shapes, optional: Iterable[str] = ()) -> None:
     for name, tensor in tensors.items():
         if name not in expected:
             raise UnconvertibleError(f"the tensor {name}, which has no place in the model that config.json describes")
@@ -88,10 +88,14 @@ def check_tensors(stored: dict[str, StoredTensor], config: Json) -> None:
             raise UnconvertibleError(
                 f"the tensor {name}: it is {tensor.shape}, and config.json makes it {expected[name]}"
             )
-    is_tied = config.get("tie_word_embeddings")
-    optional = {"lm_head.weight"} if is_tied else set()
-    if missing := expected.keys() - tensors.keys() - optional:
+    if missing := expected.keys() - tensors.keys() - set(optional):
         raise StrataError(f"The checkpoint lacks the tensor {min(missing)}.\nSave or download it again.")
+
+
+def check_tensors(stored: dict[str, StoredTensor], config: Json) -> None:
+    tensors = {short_name(name): tensor for name, tensor in stored.items() if not is_derived(name)}
+    is_tied = config.get("tie_word_embeddings")
+    check_shapes(tensors, _expected_shapes(config), optional=["lm_head.weight"] if is_tied else [])
     if is_tied and (head := tensors.get("lm_head.weight")):
         pairs = zip(head.slices(), tensors["embed_tokens.weight"].slices(), strict=True)
         if not all(np.array_equal(*pair) for pair in pairs):

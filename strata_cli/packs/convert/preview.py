@@ -1,5 +1,8 @@
 """Roughly the header that a model will have once converted, for planning before its weights are fetched."""
 
+from gguf import PoolingType
+
+from strata_cli.packs.convert import bert
 from strata_cli.packs.convert.checkpoint import Json
 from strata_cli.packs.header import Header, LongArray, TensorInfo
 
@@ -31,6 +34,9 @@ def preview_header(config: Json, size: int) -> Header:
         "expert_count": experts,
         "expert_used_count": config.get("num_experts_per_tok", 0),
     }
+    if config["model_type"] in bert.MODEL_TYPES:
+        settings["attention.causal"] = False
+        settings["pooling_type"] = int(PoolingType.RANK if bert.is_reranker(config) else PoolingType.MEAN)
     metadata = {f"{config['model_type']}.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": config["model_type"], "tokenizer.ggml.tokens": LongArray(vocabulary)}
     return Header(metadata, tensors, 0)

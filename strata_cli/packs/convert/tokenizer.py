@@ -51,8 +51,8 @@ def _added_tokens(checkpoint: Checkpoint, tokenizer: Json) -> dict[int, Json]:
     return added
 
 
-def _vocabulary(tokenizer: Json, added: dict[int, Json], size: int) -> tuple[list[str], list[int]]:
-    model = tokenizer["model"]
+def typed_tokens(model: Json, added: dict[int, Json], size: int) -> tuple[list[str], list[int]]:
+    """Every token's text and type, by id. `model` is that part of tokenizer.json."""
     known = {
         number: (
             text,
@@ -144,7 +144,7 @@ def _chat_template(checkpoint: Checkpoint) -> str | list[Json] | None:
 def add_tokenizer(writer: GGUFWriter, checkpoint: Checkpoint, vocabulary_size: int, end_tokens: Sequence[int]) -> None:
     tokenizer = checkpoint.settings("tokenizer.json")
     check_stages(tokenizer)
-    tokens, types = _vocabulary(tokenizer, _added_tokens(checkpoint, tokenizer), vocabulary_size)
+    tokens, types = typed_tokens(tokenizer["model"], _added_tokens(checkpoint, tokenizer), vocabulary_size)
     _add_word_rules(writer, tokenizer, tokens)
     writer.add_token_list(tokens)
     writer.add_token_types(types)

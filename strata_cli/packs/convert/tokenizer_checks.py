@@ -2,7 +2,7 @@
 
 from strata_cli.packs.convert.checkpoint import Json, UnconvertibleError
 
-_SPACE = "▁"  # SentencePiece's
+SPACE = "▁"  # SentencePiece's
 
 # For each stage, the types of step that llama.cpp's tokenizer matches, and the settings that each must have.
 _BYTE_LEVEL_STEPS: dict[str, dict[str, Json]] = {
@@ -12,13 +12,13 @@ _BYTE_LEVEL_STEPS: dict[str, dict[str, Json]] = {
     "decoder": {"ByteLevel": {}},
 }
 _SENTENCEPIECE_STEPS: dict[str, dict[str, Json]] = {
-    "normalizer": {"Prepend": {"prepend": _SPACE}, "Replace": {"pattern": {"String": " "}, "content": _SPACE}},
-    "pre_tokenizer": {"Metaspace": {"replacement": _SPACE}},
+    "normalizer": {"Prepend": {"prepend": SPACE}, "Replace": {"pattern": {"String": " "}, "content": SPACE}},
+    "pre_tokenizer": {"Metaspace": {"replacement": SPACE}},
     "post_processor": {"TemplateProcessing": {}},
     "decoder": {
-        "Replace": {"pattern": {"String": _SPACE}, "content": " "},
+        "Replace": {"pattern": {"String": SPACE}, "content": " "},
         "Strip": {"content": " ", "start": 1, "stop": 0},
-        "Metaspace": {"replacement": _SPACE},
+        "Metaspace": {"replacement": SPACE},
         "ByteFallback": {},
         "Fuse": {},
     },
@@ -38,6 +38,14 @@ def steps_of(tokenizer: Json, stage: str) -> list[Json]:
     return _flatten(tokenizer.get(stage))
 
 
+def check_steps(tokenizer: Json, allowed: dict[str, dict[str, Json]]) -> None:
+    for stage, known in allowed.items():
+        for step in steps_of(tokenizer, stage):
+            settings = known.get(step["type"])
+            if settings is None or any(step.get(key, value) != value for key, value in settings.items()):
+                raise UnconvertibleError(f"the tokenizer's {stage} {step['type']}")
+
+
 def check_stages(tokenizer: Json) -> None:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
@@ -45,14 +53,10 @@ def check_stages(tokenizer: Json) -> None:
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise UnconvertibleError(f"the tokenizer's {key}")
-    for stage, known in (_SENTENCEPIECE_STEPS if model.get("byte_fallback") else _BYTE_LEVEL_STEPS).items():
-        for step in steps_of(tokenizer, stage):
-            settings = known.get(step["type"])
-            if settings is None or any(step.get(key, value) != value for key, value in settings.items()):
-                raise UnconvertibleError(f"the tokenizer's {stage} {step['type']}")
+    check_steps(tokenizer, _SENTENCEPIECE_STEPS if model.get("byte_fallback") else _BYTE_LEVEL_STEPS)
     # Cutting a text at each space changes nothing, unless a token spans one.
     cuts = any(step["type"] == "Metaspace" and step.get("split", True) for step in steps_of(tokenizer, "pre_tokenizer"))
-    if cuts and any(_SPACE in token[1:] for token in model["vocab"]):
+    if cuts and any(SPACE in token[1:] for token in model["vocab"]):
         raise UnconvertibleError("the tokenizer's pre_tokenizer Metaspace, with split set")
 
 

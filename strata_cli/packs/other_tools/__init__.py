@@ -1,0 +1,1 @@
+"""The models that other programs keep on this disk. Their stores are only ever read."""
