@@ -165,6 +165,10 @@ class Engine:
         self.check_tokens(tokens)
         return str(self._ask_tokenizer(Detokenize(tokens)))
 
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        self.check_tokens(tokens)
+        return list(self._ask_tokenizer(Detokenize(tokens, in_pieces=True)))
+
     def check_tokens(self, tokens: Sequence[int]) -> None:
         size = self.info.vocabulary_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:

@@ -14,6 +14,7 @@ from strata_cli.engine.types.messages import Answer, Log, Query
 log = logging.getLogger("strata")
 log.addHandler(logging.NullHandler())  # or warnings would be printed over a chat
 
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}  # for a child that needs none: its context would take VRAM from the experts
 UNRESPONSIVE_SECONDS = 5  # a child that leaves a ping or a status query unanswered this long counts as stalled
 
 
@@ -73,6 +74,7 @@ class Connection:
     def start_asking(self, question: object) -> Future[Any]:
         """The future raises EngineError if the child dies first."""
         number, answer = next(self._numbers), Future[Any]()
+        answer.set_running_or_notify_cancel()  # the answer comes whether or not anyone still waits for it
         with self._lock:
             if self.death:
                 answer.set_exception(EngineError(self.death))

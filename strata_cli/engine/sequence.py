@@ -46,7 +46,7 @@ class Sequence:
             self._cap, self._cap_reason = request.max_tokens, FinishReason.MAX_TOKENS
         else:
             self._cap, self._cap_reason = room, FinishReason.CONTEXT_FULL
-        self._reply = OutputProcessor(request.stops, request.parser())
+        self._reply = OutputProcessor(request.stops, request.parser(), request.turn_ends)
         self._constraint = GrammarConstraint(request, self._reply, model)
         sampling = with_defaults(request.sampling, model.default_sampling).within(model.plan.context)
         self._sampler = Sampler(sampling, vocabulary.size, request.prompt, model.kernels, model.samplers)
@@ -104,7 +104,7 @@ class Sequence:
 
     def _score(self, logits: Floats, token: int) -> Score:
         logprob, top = score_token(logits, token, self.request.logprobs or 0, self._vocabulary)
-        return Score(self._vocabulary.piece(token), logprob, top)
+        return Score(self._vocabulary.piece(token), logprob, top, token=token)
 
     def score_prompt(self, logits: Floats) -> None:
         check_logits(logits)

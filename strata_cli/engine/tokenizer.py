@@ -31,7 +31,7 @@ def _locate(vocabulary: "Vocabulary", text: str, tokens: list[int], offsets: Seq
 
 
 def _stretches(vocabulary: "Vocabulary", query: Tokenize) -> Iterator[tuple[str | None, list[int]]]:
-    """Each stretch of text with its tokens. A picture has no text."""
+    """Each stretch of text with its tokens. A part that came as tokens has no text."""
     continuing = False
     for part in query.parts:
         if isinstance(part, str):
@@ -76,6 +76,8 @@ def main() -> None:
         asked = query.question
         if asked is None:  # a ping
             parent.send(Answer(query.number, None))
+        elif isinstance(asked, Detokenize) and asked.in_pieces:
+            parent.send(Answer(query.number, list(map(vocabulary.piece, asked.tokens))))
         elif isinstance(asked, Detokenize):
             parent.send(Answer(query.number, vocabulary.detokenize(asked.tokens)))
         else:

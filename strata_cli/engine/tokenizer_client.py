@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from strata_cli.base.errors import EngineError, RequestError
-from strata_cli.engine.connection import UNRESPONSIVE_SECONDS, Connection
+from strata_cli.engine.connection import NO_GPUS, UNRESPONSIVE_SECONDS, Connection
 from strata_cli.engine.types.messages import Detokenize, Tokenize
 
-_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}  # a context on the card would take VRAM from the experts
 _CLOSED = "The model was closed."
 _TICK = 0.25  # seconds, as are the rest
 _STARTING_GRACE = 30  # to load the vocabulary, before which it answers no ping
@@ -28,7 +27,7 @@ class _TokenizerProcess:
     def __init__(self, paths: Sequence[Path], stall_timeout: float) -> None:
         self._stall_timeout = stall_timeout
         self.ready = threading.Event()
-        self.connection = Connection("strata_cli.engine.tokenizer", lambda _: self.ready.set(), environment=_NO_GPUS)
+        self.connection = Connection("strata_cli.engine.tokenizer", lambda _: self.ready.set(), environment=NO_GPUS)
         self.connection.send(paths)
         self._ping: tuple[Future[Any], float] | None = None  # its answer, and when it was sent
         self._due_at = time.monotonic() + _STARTING_GRACE

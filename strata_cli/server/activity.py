@@ -16,9 +16,16 @@ class LoadingReporter(Reporter):
     def __init__(self, terminal: Reporter) -> None:
         self._terminal = terminal
         self.current: TaskProgress | None = None
+        self._notices: list[str] = []
 
     def notice(self, text: str) -> None:
         log.warning("%s", text)
+        self._notices.append(text)
+
+    def take_notices(self) -> list[str]:
+        """Those since the last call."""
+        taken, self._notices = self._notices, []
+        return taken
 
     def note(self, text: str) -> None:
         log.info("%s", text)

@@ -1,4 +1,7 @@
-"""Failures, in the shape of the API that was called."""
+"""Failures, with their HTTP status. Their shape is OpenAI's, unless an API's adapter has an `error_body` of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from starlette.responses import JSONResponse
 
@@ -9,19 +12,30 @@ from strata_cli.engine.process import ModelChangedError
 from strata_cli.engine.types.events import Finish, FinishReason
 from strata_cli.packs.names import UnavailableModelError
 
-# By status: OpenAI's type and code, and Anthropic's type.
+# By status: OpenAI's type and code.
 _KINDS = {
-    400: ("invalid_request_error", "invalid_request", "invalid_request_error"),
-    401: ("invalid_request_error", "invalid_api_key", "authentication_error"),
-    403: ("invalid_request_error", "forbidden", "permission_error"),
-    404: ("invalid_request_error", "not_found", "not_found_error"),
-    405: ("invalid_request_error", "method_not_allowed", "invalid_request_error"),
-    413: ("invalid_request_error", "request_too_large", "request_too_large"),
-    429: ("rate_limit_error", "rate_limit_exceeded", "rate_limit_error"),
-    500: ("server_error", "server_error", "api_error"),
-    503: ("server_error", "server_error", "overloaded_error"),
+    400: ("invalid_request_error", "invalid_request"),
+    401: ("invalid_request_error", "invalid_api_key"),
+    403: ("invalid_request_error", "forbidden"),
+    404: ("invalid_request_error", "not_found"),
+    405: ("invalid_request_error", "method_not_allowed"),
+    413: ("invalid_request_error", "request_too_large"),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+    500: ("server_error", "server_error"),
+    503: ("server_error", "server_error"),
 }
 _RETRY_AFTER_SECONDS = 2
+
+
+@contextmanager
+def refusing_failures() -> Iterator[None]:
+    """For work that would fail the same way again, and so must not get a status that clients retry."""
+    try:
+        yield
+    except UnavailableModelError:
+        raise
+    except StrataError as error:
+        raise RequestError(str(error)) from None
 
 
 class ApiError(Exception):
@@ -37,6 +51,10 @@ class ApiError(Exception):
             return cls(503, f"The model's file {error.path} has just changed. Ask again, and it is loaded afresh.")
         overflow = error if isinstance(error, ContextOverflowError) else None
         return cls(400 if isinstance(error, RequestError) else 500, str(error), overflow)
+
+    @classmethod
+    def no_such_pack(cls, name: str) -> "ApiError":
+        return cls(404, f"The server has no pack called {name[:100]!r}. `strata models` lists them.")
 
     @classmethod
     def of_finish(cls, finish: Finish) -> "ApiError | None":
@@ -60,13 +78,6 @@ class ApiError(Exception):
             sizes = {"n_prompt_tokens": self.overflow.tokens, "n_ctx": self.overflow.limit}  # llama-server's names
         return {"error": {"message": message, "type": kind, "param": None, "code": self.code, **sizes}}
 
-    def for_anthropic(self) -> Json:
-        message = self.message
-        if self.overflow:
-            message = f"prompt is too long: {self.overflow.tokens} tokens > {self.overflow.limit - 1} maximum"
-        return {"type": "error", "error": {"type": _KINDS[self.status][2], "message": message}}
-
-    def response(self, path: str) -> JSONResponse:
-        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+    def response(self, body: Json) -> JSONResponse:
         headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
         return JSONResponse(body, self.status, headers | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {}))

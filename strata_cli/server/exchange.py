@@ -17,7 +17,6 @@ from strata_cli.server.service import Job, Service, wait_for_disconnect
 
 HEARTBEAT_SECONDS = 5
 _MOST_EVENTS_ON_THE_LOOP = 1000  # a whole reply of more is put together on a thread
-STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 def frame(data: Json, *, named: bool = False) -> str:
@@ -27,6 +26,15 @@ def frame(data: Json, *, named: bool = False) -> str:
 
 class Writer(ABC):
     """Translates events into one API's words. It decides nothing about how a reply ends."""
+
+    stream_type = "text/event-stream"
+
+    @property
+    def stream_headers(self) -> dict[str, str]:
+        return {"content-type": self.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+    def error_body(self, error: ApiError) -> Json:
+        return error.for_openai()
 
     def opening(self) -> Iterable[str]:
         return self.heartbeat()
@@ -44,7 +52,7 @@ class Writer(ABC):
     def failure(self, error: ApiError) -> Iterable[str]: ...
 
     @abstractmethod
-    def whole(self, replies: list[CollectedReply]) -> Json: ...
+    def whole(self, replies: list[CollectedReply]) -> Json | list[Json]: ...
 
 
 class Exchange(Response):
@@ -84,7 +92,7 @@ class Exchange(Response):
         while self._is_open() and not error:
             error = self._take(*await self._next_events())
         if error:
-            response = error.response(scope["path"])
+            response = error.response(self._writer.error_body(error))
         elif sum(len(reply.events) for reply in self._replies) > _MOST_EVENTS_ON_THE_LOOP:
             response = await run_in_threadpool(self._whole_response)
         else:
@@ -101,7 +109,7 @@ class Exchange(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
                 due = loop.time() + HEARTBEAT_SECONDS
 
-        headers = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
+        headers = [(name.encode(), value.encode()) for name, value in writer.stream_headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(writer.opening())
         while self._is_open() and not error:

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata_cli.base.addresses import is_loopback
@@ -25,7 +26,7 @@ from strata_cli.base.text import encodable_json, format_size
 from strata_cli.server.errors import ApiError
 
 Body = TypeVar("Body", bound=BaseModel)
-OnRefusal = Callable[[Scope, ApiError], None]
+Refuse = Callable[[Scope, ApiError], Response]
 
 MAX_TEXT_BYTES = 64 * 10**6  # of a body, apart from its pictures and files
 MAX_BODY_BYTES = MAX_TEXT_BYTES + MAX_ENCODED_PICTURES_BYTES
@@ -39,6 +40,10 @@ _LOOPBACK_PAGES = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\
 _DESKTOP_APPS = r"(app|tauri|vscode-webview)://.*"  # no web page can have one of these origins
 _OWN_ORIGINS = f"{_LOOPBACK_PAGES}|{_DESKTOP_APPS}"
 _ANY_ORIGIN = ".*"
+# What Docker and Podman call the machine that a container runs on. No public DNS can give out such a name.
+_NAMES_IN_CONTAINERS = ("host.docker.internal", "gateway.docker.internal", "host.containers.internal")
+
+HEALTH_PATHS = ("/health", "/v1/health")
 
 
 def _host_of(url: str) -> str:
@@ -58,8 +63,8 @@ def is_from_browser(headers: Headers) -> bool:
 class AccessGuard:
     """With a key, requires it. Without one, keeps web pages out: any of them can send requests to this machine."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, host: str, origins: str, on_refusal: OnRefusal) -> None:
-        self._app, self._key, self._origins, self._on_refusal = app, api_key, re.compile(origins), on_refusal
+    def __init__(self, app: ASGIApp, api_key: str | None, host: str, origins: str, refuse: Refuse) -> None:
+        self._app, self._key, self._origins, self._refuse = app, api_key, re.compile(origins), refuse
         self._public = not is_loopback(host)
         self._names = {host.lower(), socket.gethostname().lower()} if self._public else set()
 
@@ -83,7 +88,7 @@ class AccessGuard:
         if self._key:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offered = (headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else "")
-            if path == "/health" or any(
+            if path in HEALTH_PATHS or any(
                 secrets.compare_digest(o.encode("latin-1"), self._key.encode()) for o in offered
             ):
                 return None
@@ -91,7 +96,9 @@ class AccessGuard:
         if self._is_from_foreign_page(headers):
             advice = "Start the server with --allow-origin and the page's origin, or with --api-key."
             return ApiError(403, f"Requests from web pages on other sites are refused. {advice}")
-        if "host" in headers and not self._is_own_name(_host_of("//" + headers["host"])):
+        host = _host_of("//" + headers.get("host", "localhost"))
+        is_from_container = host in _NAMES_IN_CONTAINERS and not is_from_browser(headers)
+        if not (is_from_container or self._is_own_name(host)):
             return ApiError(
                 403, "The Host header doesn't name this machine. Start the server with --api-key to allow it."
             )
@@ -100,13 +107,12 @@ class AccessGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
         if refusal:
-            self._on_refusal(scope, refusal)
-            await refusal.response(scope["path"])(scope, receive, send)
+            await self._refuse(scope, refusal)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
 
-def access_middleware(options: ServerOptions, on_refusal: OnRefusal) -> list[Middleware]:
+def access_middleware(options: ServerOptions, refuse: Refuse) -> list[Middleware]:
     """A preflight carries no key, so CORS is the outer layer. With a key, any page that knows it may call."""
     named = options.allow_origin.split(",") if options.allow_origin else []
     origins = _ANY_ORIGIN if options.api_key or "*" in named else "|".join([_OWN_ORIGINS, *map(re.escape, named)])
@@ -118,7 +124,7 @@ def access_middleware(options: ServerOptions, on_refusal: OnRefusal) -> list[Mid
         allow_private_network=True,
         expose_headers=["Retry-After"],
     )
-    return [cors, Middleware(AccessGuard, options.api_key, options.host, origins, on_refusal)]
+    return [cors, Middleware(AccessGuard, options.api_key, options.host, origins, refuse)]
 
 
 def _refuse_constant(name: str) -> None:

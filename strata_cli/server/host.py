@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from strata_cli.base.errors import EngineError, StrataError
+from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.chat.chat_model import ChatModel
+from strata_cli.packs.manifest import Pack
 from strata_cli.packs.names import UnavailableModelError
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 from strata_cli.server.activity import LoadingReporter
@@ -26,11 +28,18 @@ _POLL_SECONDS = 0.25  # on Windows, only a wait that times out lets Ctrl+C throu
 
 class ModelSource(Protocol):
     first: str
+    options: EngineOptions  # the server's
 
     def names(self) -> list[str]: ...
 
     def resolve(self, text: str) -> str | None:
         """None if the name means nothing here. Raises UnavailableModelError if it means a model that can't answer."""
+
+    def pack(self, name: str) -> Pack:
+        """`name` is one that `names` or `resolve` gave."""
+
+    def spec(self, pack: Pack) -> ModelSpec:
+        """How the pack would be loaded as the chat model."""
 
     def has_changed(self, model: ChatModel) -> bool:
         """Whether its pack or its files are no longer the ones that it was loaded from."""
@@ -90,7 +99,8 @@ class Host:
         self.reporter = LoadingReporter(reporter)
         self.loads = 0
         self.closing = False
-        self._source, self._idle_seconds, self._swap_policy = source, idle_seconds, swap_policy
+        self.failed: set[str] = set()  # the packs whose last load failed
+        self.source, self._idle_seconds, self._swap_policy = source, idle_seconds, swap_policy
         self._changed = threading.Condition()
         self._waiting: list[Ticket] = []
         self._holders: set[Ticket] = set()
@@ -98,6 +108,7 @@ class Host:
         self._contexts: dict[str, int] = {}
         self._load_seconds = self._safe_until = self._used_at = 0.0
         self._past_restarts = 0
+        self._is_dismissed = False  # a client has asked for the model to be unloaded
         self._stale: ChatModel | None = None
         self._saving: ChatModel | None = None  # it has been unloaded, and is still saving its conversations
 
@@ -116,18 +127,37 @@ class Host:
         with self._changed:
             return self._past_restarts + (self.model.engine.restarts if self.model else 0)
 
+    def state_of(self, name: str) -> Literal["loaded", "loading", "unloaded"]:
+        with self._changed:
+            if name == self.name and self.model and not self._change:
+                return "loaded"
+            is_awaited = any((ticket.name or self.name) == name for ticket in self._waiting)
+            return "loading" if is_awaited or (name == self.name and not self.loads) else "unloaded"
+
+    @property
+    def seconds_until_idle(self) -> float | None:
+        """None if the model is never unloaded for being idle."""
+        idle_for = 0 if self._holders else time.monotonic() - self._used_at
+        return self._idle_seconds - idle_for if self._idle_seconds else None
+
+    def dismiss(self, name: str) -> None:
+        """If that model is loaded, it is unloaded once no request holds it or waits."""
+        with self._changed:
+            self._is_dismissed |= name == self.name and self.model is not None
+            self._changed.notify()
+
     def names(self) -> list[str]:
         """The current one first. It reads the disk."""
-        return sorted(self._source.names(), key=lambda name: name != self.name)
+        return sorted(self.source.names(), key=lambda name: name != self.name)
 
     def resolve(self, text: str) -> str | None:
         """The pack to `ask` for. It reads the disk, and notices there if the loaded model has become stale."""
         self._check_files()
-        return self._source.resolve(text)
+        return self.source.resolve(text)
 
     def _check_files(self) -> None:
         model = self.model
-        if model and model is not self._stale and self._source.has_changed(model):
+        if model and model is not self._stale and self.source.has_changed(model):
             with self._changed:
                 if model is self.model:
                     self._stale = model
@@ -199,7 +229,7 @@ class Host:
                 if change and wanted:
                     self._switch(wanted, on_loaded)
                 elif change:
-                    if self._is_usable:
+                    if self._is_usable and not self._is_dismissed:
                         log.info("Idle for %g s: the next request loads %s again", self._idle_seconds, self.name)
                     self._unload()
                     self._settle()
@@ -228,7 +258,7 @@ class Host:
             turn_ends = min(self._safe_until, self._used_at + self._swap_policy.pause(self._load_seconds))
             return "loading" if not self._is_usable or now >= turn_ends else None
         is_idle = 0 < self._idle_seconds <= now - self._used_at
-        return "unloading" if self.model and (is_idle or not self._is_usable) else None
+        return "unloading" if self.model and (is_idle or self._is_dismissed or not self._is_usable) else None
 
     def _settle(self, *, just_loaded: bool = False) -> None:
         with self._changed:
@@ -242,19 +272,21 @@ class Host:
         except Exception as error:
             log.error("Can't load %s: %s", name, error, exc_info=not isinstance(error, StrataError | OSError))
             with self._changed:
+                self.failed.add(name)
                 alike = [t for t in self._waiting if (t.name, t.context) == (wanted.name, wanted.context)]
                 self._refuse(alike, ApiError(_status_of_failed_load(error), f"Can't load {name}: {error}"))
             self._settle()
 
     def _load(self, name: str, context: int, on_loaded: Callable[[ModelRecord], None]) -> None:
         context, began = max(context, self._contexts.get(name, 0)), time.monotonic()
-        open_model = self._source.opener(name, context)  # first, so that a damaged pack doesn't cost the loaded one
+        open_model = self.source.opener(name, context)  # first, so that a damaged pack doesn't cost the loaded one
         self._unload()
         model = open_model(self.reporter)
         with self._changed:
             self.records[name] = ModelRecord(name, model.engine.spec, model.engine.info, model.template_source)
             self.name, self.model, self.loads, self._contexts[name] = name, model, self.loads + 1, context
             self._used_at = time.monotonic()
+            self.failed.discard(name)
             self._load_seconds = self._used_at - began
             self._safe_until = self._used_at + self._swap_policy.seconds(self._load_seconds)
         on_loaded(self.records[name])
@@ -266,7 +298,7 @@ class Host:
             if self.model and not self._is_usable:
                 log.warning("The pack %s, or a file of it, has changed or gone since it was loaded", self.name)
             self._past_restarts, self._saving = self.restarts, self.model or self._saving
-            self.model = self._stale = None
+            self.model, self._stale, self._is_dismissed = None, None, False
         if self._saving:
             with self.reporter.task(f"Unloading {self._saving.name}"):
                 self._saving.close()

@@ -4,11 +4,13 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import islice
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import Metric
 
 from strata_cli.base.json_values import Json
+from strata_cli.engine.encoder.client import Encoded
 from strata_cli.engine.types.events import Finish, FinishReason, Reuse
 from strata_cli.engine.types.messages import Status
 from strata_cli.server.accounts import OWNER
@@ -17,6 +19,7 @@ from strata_cli.server.request_queue import OpenRequest
 
 _TOKEN_KINDS = ("prompt", "cached", "output", "reasoning", "drafted", "accepted")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_CUTS_SHOWN = 20
 _REMEMBERED = 100  # replies, and as many refusals
 
 # From these, one account could work out how much of another's prompt was cached.
@@ -73,6 +76,9 @@ class Metrics:
         )
         self._refusals = Counter("strata_refusals", "Requests refused, by HTTP status", ["status"], registry=registry)
         self._tokens = Counter("strata_tokens", "Tokens of finished replies, by kind", ["kind"], registry=registry)
+        self._encoded = Counter(
+            "strata_encoded_tokens", "Tokens that were embedded or reranked, by API", ["api"], registry=registry
+        )
         self._seconds = Histogram(
             "strata_phase_seconds", "Time per reply", ["phase"], buckets=_SECONDS, registry=registry
         )
@@ -145,6 +151,17 @@ class Metrics:
             _describe_reuse(finish.reuse),
             f" ({finish.detail})" if finish.reason is FinishReason.FAILED and not finish.refused else "",
         )
+
+    def encoded(self, request: OpenRequest, encoded: Encoded, seconds: float) -> None:
+        self._encoded.labels(request.api).inc(encoded.tokens)
+        facts = (request.api, len(encoded.rows), encoded.tokens, seconds, request.model)
+        log.info("%s inputs=%d read=%d took=%.2fs model=%s", *facts)
+        if encoded.cuts:
+            shown = islice(encoded.cuts.items(), _CUTS_SHOWN)
+            listing = ", ".join(f"input {index} from {whole:,} tokens to {kept:,}" for index, (whole, kept) in shown)
+            log.warning(
+                "%s cut %d of the inputs, as the request allowed: %s", request.model, len(encoded.cuts), listing
+            )
 
     def _count_experts(self, finish: Finish) -> None:
         """A figure that wasn't counted has no series."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.options import EngineOptions
+from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.settings import pack_table
 from strata_cli.chat.chat_model import ChatModel
@@ -15,12 +15,14 @@ from strata_cli.packs.manifest import MANIFEST_NAME, Manifest, Pack, read_pack
 from strata_cli.packs.moves import name_left_vacant
 from strata_cli.packs.names import UnavailableModelError, former_names, resolve_name
 from strata_cli.packs.store import Store
+from strata_cli.planning.encoder_spec import with_room_for_encoders
 from strata_cli.planning.spec import ModelSpec, model_spec
+from strata_cli.server.unpacked import UnpackedModels
 
 Start = Callable[[ModelSpec, Reporter], ChatModel]
 
 # These describe one model, and would break another, or silently change its replies.
-_OF_ONE_MODEL = ("chat_template", "mmproj", "mtp", "expert_profile", "rope_scale")
+_OF_ONE_MODEL = ("chat_template", "mmproj", "mtp", "lora", "expert_profile", "rope_scale")
 
 
 def _is_pack(folder: Path) -> bool:
@@ -32,10 +34,13 @@ def _removed(name: str) -> UnavailableModelError:
 
 
 class PackSource:
-    def __init__(self, first: ModelSpec, options: EngineOptions, start: Start, file: Path | None = None) -> None:
+    def __init__(
+        self, first: ModelSpec, options: EngineOptions, server: ServerOptions, start: Start, file: Path | None = None
+    ) -> None:
         """`file` is the first model's, if the user named that and not a pack."""
         self.first, self._first_folder = first.name, first.folder
-        self._options, self._start, self._store = options, start, Store()
+        self.options, self._start, self._store = options, start, Store()
+        self._server, self._unpacked = server, UnpackedModels(self._store)
         first_pack = read_pack(first.folder)
         self._unused: tuple[ModelSpec, Manifest] | None = first, first_pack.manifest
         self._loaded_manifest = first_pack.manifest
@@ -67,7 +72,7 @@ class PackSource:
                 return self.first
         elif plain in self._names_seen:  # its folder was deleted by hand, which leaves no record in the store
             raise _removed(plain)
-        return name
+        return name or self._unpacked.resolve(text)
 
     def has_changed(self, model: ChatModel) -> bool:
         try:
@@ -76,19 +81,19 @@ class PackSource:
             return True
         return manifest != self._loaded_manifest or model.engine.changed_file() is not None
 
-    def _pack(self, name: str) -> Pack:
+    def pack(self, name: str) -> Pack:
         if name == self.first and _is_pack(self._first_folder):
             return read_pack(self._first_folder)
         if name == self.first or not self._store.has(name):
             raise _removed(name)
         return self._store.require(name)
 
-    def _spec(self, pack: Pack) -> ModelSpec:
+    def spec(self, pack: Pack) -> ModelSpec:
         if pack.name == self.first:
-            return model_spec(pack, self._options)
+            return model_spec(pack, self.options)
         table = pack_table(pack.name)
         own: dict[str, Any] = {option: table.get(option) for option in _OF_ONE_MODEL}
-        spec = model_spec(pack, replace(self._options, **own))
+        spec = model_spec(pack, replace(self.options, **own))
         context = spec.options.max_context and min(spec.options.max_context, spec.longest_context)
         return replace(spec, options=replace(spec.options, max_context=context))
 
@@ -96,8 +101,8 @@ class PackSource:
         if self._unused and name == self.first:
             (spec, manifest), self._unused = self._unused, None
         else:
-            pack = self._pack(name)
-            spec, manifest = self._spec(pack), pack.manifest
+            pack = self.pack(name)
+            spec, manifest = self.spec(pack), pack.manifest
         if context > (longest := spec.longest_context):
             raise StrataError(f"It was trained for a context of {longest:,} tokens, and {context:,} are needed.")
         if context > (spec.options.max_context or 0):
@@ -106,4 +111,4 @@ class PackSource:
 
     def _open(self, spec: ModelSpec, manifest: Manifest, reporter: Reporter) -> ChatModel:
         self._loaded_manifest = manifest
-        return self._start(spec, reporter)
+        return self._start(with_room_for_encoders(spec, self._store.readable(), self._server), reporter)

@@ -16,6 +16,7 @@ LARGE_REQUESTS_LIMIT = 10**9  # not counting the largest, so that any request wi
 _BYTES_PER_REQUEST = 50_000
 _BYTES_PER_SEQUENCE = 50_000
 _BYTES_PER_TOKEN = 80  # a Python integer in a list, on each side
+_BYTES_PER_VECTOR_VALUE = 56  # as computed, as scaled, and twice as text
 _BYTES_PER_BODY_BYTE = 4  # as it came, as text, as values, and as the engine's copy of any pictures
 
 
@@ -39,11 +40,13 @@ class OpenRequest:
     arrived_at: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
     prompt_tokens: int = 0
+    vector_values: int = 0  # in the reply of an encoder
     sequences: int = 0  # that run or wait. A request counts as one until it has been prepared.
 
     def estimate_bytes(self) -> int:
         body, prompts = _BYTES_PER_BODY_BYTE * self.body_bytes, _BYTES_PER_TOKEN * self.prompt_tokens
-        return _BYTES_PER_REQUEST + _BYTES_PER_SEQUENCE * self.sequences + body + prompts
+        vectors = _BYTES_PER_VECTOR_VALUE * self.vector_values
+        return _BYTES_PER_REQUEST + _BYTES_PER_SEQUENCE * self.sequences + body + prompts + vectors
 
 
 class RequestQueue:

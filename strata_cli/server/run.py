@@ -90,8 +90,9 @@ def _url(listener: socket.socket) -> str:
 @contextmanager
 def answering(host: Host, listener: socket.socket, options: ServerOptions) -> Iterator[str]:
     """Answers HTTP on another thread, and yields the URL."""
+    service = Service(host, options)
     config = uvicorn.Config(
-        make_app(Service(host, options.queue), options),
+        make_app(service, options),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -116,6 +117,7 @@ def answering(host: Host, listener: socket.socket, options: ServerOptions) -> It
     finally:
         server.should_exit = True
         thread.join()
+        service.encoders.close()
 
 
 def serve(
@@ -131,8 +133,9 @@ def serve(
     def announce(record: ModelRecord) -> None:
         plan = record.info.plan
         facts = replace(server, model=record.name, context=plan.context, parallel=plan.sequences, starting=False)
+        notices = "\n".join(host.reporter.take_notices())
         try:
-            update(replace(facts, sees_pictures=record.info.sees_pictures))
+            update(replace(facts, sees_pictures=record.info.sees_pictures, notices=notices))
         except OSError as error:  # a full disk must not cost the model that has just loaded
             if host.loads == 1:
                 raise

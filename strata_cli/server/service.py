@@ -12,14 +12,18 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
+from strata_cli.base.errors import StrataError
+from strata_cli.base.options import ServerOptions
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.events import Event, Finish, Started
 from strata_cli.engine.types.request import Request as EngineRequest
+from strata_cli.planning.layout import Part
 from strata_cli.server.activity import Readings
-from strata_cli.server.errors import ApiError
+from strata_cli.server.encoders import Encoders
+from strata_cli.server.errors import ApiError, refusing_failures
 from strata_cli.server.guards import Body, parse_body, receive_body
-from strata_cli.server.host import Host, Ticket
+from strata_cli.server.host import Host, ModelRecord, Ticket
 from strata_cli.server.lanes import Lanes
 from strata_cli.server.metrics import Metrics
 from strata_cli.server.request_queue import OpenRequest, RequestQueue, Stage
@@ -35,7 +39,7 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _unless_client_leaves(request: Request, work: Awaitable[Result]) -> Result:
+async def unless_client_leaves(request: Request, work: Awaitable[Result]) -> Result:
     working, watching = asyncio.ensure_future(work), asyncio.create_task(wait_for_disconnect(request.receive))
     try:
         await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
@@ -64,12 +68,18 @@ class Job:
 
 
 class Service:
-    def __init__(self, host: Host, most_waiting: int | None) -> None:
+    def __init__(self, host: Host, options: ServerOptions) -> None:
         self.host = host
+        self.encoders = Encoders(options, host.source.options, self._room_for_encoders, lambda: bool(self.jobs))
         self.metrics = Metrics()
-        self.queue = RequestQueue(most_waiting)
+        self.queue = RequestQueue(options.queue)
         self.jobs: set[Job] = set()
         self._lanes = Lanes()
+
+    def _room_for_encoders(self) -> int:
+        """What the current chat model's plan leaves, even while that model is unloaded: it will come back."""
+        plan = self.host.records[self.host.name].info.plan
+        return max(plan.spare_ram, 0) + plan.size(Part.ENCODERS)
 
     def _check_length(self, opened: OpenRequest) -> None:
         record = self.host.records.get(self.host.name)
@@ -91,22 +101,52 @@ class Service:
 
     async def work(self, request: Request, work: Callable[[], Result]) -> Result:
         """Runs it on a thread, and stops it if the client leaves."""
-        return await _unless_client_leaves(request, self._lanes.run(open_request(request).body_bytes, work))
+        return await unless_client_leaves(request, self._lanes.run(open_request(request).body_bytes, work))
 
     async def resolve(self, name: str) -> str | None:
         """The pack that a request's name for a model means, or None for the current one."""
         return await asyncio.to_thread(self.host.resolve, name)
 
+    async def require(self, name: str) -> str:
+        """As `resolve`, where no other model may stand in."""
+        if not (pack := await self.resolve(name)):
+            raise ApiError.no_such_pack(name)
+        return pack
+
+    def unload(self, pack: str) -> None:
+        """Whatever its role, once its requests have been answered."""
+        self.host.dismiss(pack)
+        self.encoders.unload(pack)
+
+    async def current_record(self, request: Request) -> ModelRecord:
+        """It waits only while the first model is still loading."""
+        if not self.host.records:
+            async with self.using(request, None):
+                pass
+        return self.host.records[self.host.name]
+
+    def _refuse_an_encoder(self, name: str) -> None:
+        """A ticket for one would keep new replies waiting until the running ones had ended, and then be refused."""
+        try:
+            pack = self.host.source.pack(name)
+        except StrataError:  # the load says what is wrong with it
+            return
+        if pack.manifest.role != "chat":
+            with refusing_failures():
+                pack.shards("chat")  # which raises, and names the pack's role
+
     @asynccontextmanager
     async def using(self, request: Request, pack: str | None, context: int = 0) -> AsyncIterator[ChatModel]:
         """Nothing is loaded for a client that has left."""
+        if pack and pack != self.host.name:
+            await asyncio.to_thread(self._refuse_an_encoder, pack)
         opened, ticket = open_request(request), self.host.ask(pack, context)
         try:
             if not ticket.granted.done():
                 self._check_length(opened)
                 opened.stage, opened.model, opened.sequences = Stage.AWAITING_MODEL, pack or "", 1
                 self.queue.hold(opened)
-                await _unless_client_leaves(request, asyncio.wrap_future(ticket.granted))
+                await unless_client_leaves(request, asyncio.wrap_future(ticket.granted))
             model = ticket.granted.result()
             opened.stage, opened.model = Stage.PREPARING, model.name
             yield model

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from tests.support.program import ROOT, eventually, fails, is_gone, serving, strata, succeeds
+from tests.support.rpc_device import rpc_device
 
 TWO_LINES = [{"role": "user", "content": "Write exactly these two lines and nothing else:\nALPHA\nBETA"}]
 ENDLESS = {"messages": TWO_LINES, "max_tokens": 1500, "ignore_eos": True, "temperature": 1}
@@ -231,11 +232,17 @@ def test_connect_prints_settings_with_the_real_context(server):
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_every_example_runs(server, smol, example):
+def test_every_example_runs(server, smol, example, tmp_path):
     if example.name == "evaluate.py":
         pytest.importorskip("lm_eval")
-    argument = smol if example.name == "python_api.py" else server.url
-    result = subprocess.run([sys.executable, example, argument], capture_output=True, text=True, check=False)
+    if example.name == "notes.py":
+        succeeds("pack", "minilm")
+        notes = {"tea": "Green tea wants cooler water.", "trip": "Ada moved to Paris.", "car": "The tyres are new."}
+        for name, text in notes.items():
+            (tmp_path / f"{name}.md").write_text(text)
+    more = [tmp_path, "Which city did Ada move to?"] if example.name == "notes.py" else []
+    argument = smol if example.name in ("python_api.py", "classify.py") else server.url
+    result = subprocess.run([sys.executable, example, argument, *more], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-2000:]
     assert {"evaluate.py": "exact_match"}.get(example.name, "Paris") in result.stdout
 
@@ -273,6 +280,18 @@ def test_after_a_crash_no_orphan_is_left_and_no_stranger_is_signalled(home, tiny
         stranger.kill()
     with serving(tiny) as running:
         assert "Stopped" in succeeds("stop").stdout and is_gone(running.record.pid)
+
+
+@pytest.mark.slow
+def test_a_background_start_shows_what_the_model_goes_without(home, tiny):
+    with rpc_device() as (endpoint, _):
+        try:
+            started = succeeds(
+                "serve", tiny, "--background", "--port", 0, "--rpc", endpoint, "--vram-reserve-mib", 10**8
+            )
+        finally:
+            strata("stop")
+    assert started.stderr.count("RPC0 has too little free VRAM") == 1
 
 
 @pytest.mark.slow

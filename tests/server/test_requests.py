@@ -1,11 +1,9 @@
-"""What becomes of each field and each kind of content, from a body's bytes to the reply's, with no server between."""
+"""What becomes of each field, from a body's bytes to the reply's, with no server between."""
 
-import base64
 import json
 import re
 import tracemalloc
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from anthropic.types.beta import message_create_params
@@ -16,60 +14,30 @@ from openai.types.responses import response_create_params
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.sampling import DEFAULT_ORDER, Sampling, Stage
+from strata_cli.server.apis.llama_server import CompletionBody, InfillBody
+from strata_cli.server.apis.ollama_input import ChatBody, GenerateBody
 from strata_cli.server.apis.shapes import SHAPE_FIELDS
 from strata_cli.server.apis.unsupported import UNSUPPORTED
+from strata_cli.server.apis.vectors import EmbeddingsBody, OllamaEmbedBody, RerankBody
 from strata_cli.server.errors import ApiError
 from strata_cli.server.guards import parse_body
-from tests.support.bodies import APIS, BODIES, answer, picture_part, png
+from tests.support.asking import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    HUE,
+    MESSAGES,
+    RESPONSES,
+    TALKING,
+    ask,
+    call,
+    step,
+    tool,
+    user,
+)
+from tests.support.bodies import APIS, BODIES, answer
 from tests.support.scripted import ScriptedModel
-from tests.support.tiny import CHATML, THINKING_CHATML
-
-CHAT, COMPLETIONS, MESSAGES, RESPONSES = APIS
-TALKING = (CHAT, MESSAGES, RESPONSES)
-HELLO = [{"role": "user", "content": "Hello"}]
-HUE = {"type": "object", "properties": {"hue": {"enum": ["teal"]}}, "required": ["hue"]}
-PDF = base64.b64encode(b"%PDF-1.4").decode()
-RED = base64.b64encode(png("red")).decode()
-
-
-def ask(api, history=HELLO, says="Hi", sees=True, template=CHATML, **fields):
-    model = ScriptedModel(says, template=template)
-    model.engine.info.sees_pictures = sees
-    given = {COMPLETIONS: {"prompt": "Hello"}, RESPONSES: {"input": history}}.get(api, {"messages": history})
-    reply, events = answer(model, api, json.dumps(given | fields).encode())
-    return SimpleNamespace(
-        reply=reply, events=events, prompt=model.engine.prompts[-1], request=model.engine.requests[-1]
-    )
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def tool(api, name, **extra):
-    if api == MESSAGES:
-        return {"name": name, "description": f"About {name}", "input_schema": HUE, **extra}
-    fields = {"name": name, "description": f"About {name}", "parameters": HUE, **extra}
-    return {"type": "function", **({"function": fields} if api == CHAT else fields)}
-
-
-def step(api, result, name="find"):
-    if api == MESSAGES:
-        return [
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": name, "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": result}]},
-        ]
-    if api == RESPONSES:
-        return [
-            {"type": "function_call", "call_id": "c", "name": name, "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "c", "output": result},
-        ]
-    made = {"id": "c", "function": {"name": name, "arguments": "{}"}}
-    return [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": "c", "content": result}]
-
-
-def user(*parts):
-    return [{"role": "user", "content": list(parts)}]
+from tests.support.tiny import THINKING_CHATML
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -232,141 +200,6 @@ def test_a_clients_tool_search_loads_tools_on_responses():
     assert [(item["namespace"], item["name"]) for item in later.reply["output"]] == [("ci", "deploy")]
 
 
-def unreadable_parts(api):
-    files = {
-        CHAT: {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{PDF}"}},
-        MESSAGES: {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": PDF}},
-        RESPONSES: {"type": "input_file", "filename": "a.pdf", "file_id": "file_1"},
-    }
-    return {
-        "A PDF can't": files[api],
-        "damaged": picture_part(api, RED[:120]),
-        "base64": picture_part(api, "not base64!"),
-        "fetches no URLs": picture_part(api, ""),
-        "'hologram'": {"type": "hologram", "text": [1], "source": 7, "content": [[]], "image_url": []},
-    }
-
-
-@pytest.mark.parametrize("api", TALKING)
-def test_what_cannot_be_read_is_refused_in_a_new_question_and_is_a_placeholder_everywhere_else(api):
-    for words, part in [*unreadable_parts(api).items(), ("can't see pictures", picture_part(api, RED))]:
-        sees = "can't see" not in words
-        answered, tools = [*HELLO, {"role": "assistant", "content": "Hi"}], [tool(api, "find")]
-        for question in (user(part), user(part) + HELLO, answered + user(part)):
-            for offered in ([], tools):
-                with pytest.raises(RequestError, match=words):
-                    ask(api, question, sees=sees, tools=offered)
-        for history in (
-            user(part) + answered + HELLO,
-            HELLO + step(api, [part]),
-            HELLO + step(api, "Read.") + user(part),
-            answered + user(part) + HELLO,  # it was refused, and the agent kept it
-        ):
-            assert "was left out here" in ask(api, history, sees=sees, tools=tools).prompt
-
-
-def text_file(api, data, media_type):
-    encoded = base64.b64encode(data).decode()
-    file = {"filename": "a.csv", "file_data": f"data:{media_type};base64,{encoded}"}
-    return {
-        CHAT: {"type": "file", "file": file},
-        MESSAGES: {"type": "document", "source": {"type": "base64", "media_type": media_type, "data": encoded}},
-        RESPONSES: {"type": "input_file", **file},
-    }[api]
-
-
-@pytest.mark.parametrize("api", TALKING)
-def test_a_text_file_is_read_in_its_charset_or_refused(api):
-    for charset, text in {"cp932": "東京", "Windows-1252": "5 €", "UTF-16LE": "é", "utf-8": "\ufeffé"}.items():
-        prompt = ask(api, user(text_file(api, text.encode(charset), f'text/csv; charset="{charset}"'))).prompt
-        assert f"\n{text.lstrip(chr(0xFEFF))}<" in prompt
-    for data, media_type in [
-        ("é".encode("cp1252"), "text/csv"),
-        ("é".encode("cp1252"), "text/csv;charset=utf-8"),
-        ("ab".encode("utf-16-le"), "text/csv"),
-        (b"a", "text/csv;charset=klingon"),
-        (b"a", "text/csv;charset=punycode"),
-    ]:
-        with pytest.raises(RequestError, match="UTF-8"):
-            ask(api, user(text_file(api, data, media_type)))
-
-
-@pytest.mark.parametrize("api", TALKING)
-def test_a_name_reaches_a_template_that_shows_it(api):
-    template = "{% for m in messages %}[{{ m.name }}|{{ m.content }}]{% endfor %}"
-    spoken = [("user", "ann"), ("assistant", "bot"), ("user", "bo"), ("system", "a"), ("system", "b"), ("user", "cy")]
-    history = [{"role": role, "name": name, "content": "Hi"} for role, name in spoken]
-    assert ask(api, history, template=template).prompt == "[ann|Hi][bot|Hi][bo|Hi][a|Hi\n\nb: Hi][cy|Hi]"
-
-
-@pytest.mark.parametrize(
-    ("api", "fields", "words"),
-    [
-        (CHAT, {"messages": [{"role": "system", "content": "x-anthropic-billing-header: 1\nBe kind."}]}, "\nBe kind."),
-        (CHAT, {"messages": [{"role": "user", "content": "Look", "images": [RED]}]}, "Look<picture>"),
-        (CHAT, {"messages": [{"role": "assistant", "content": "Well", "refusal": "No"}, *HELLO]}, "Well\nNo"),
-        (MESSAGES, {"messages": user({"type": "web_fetch_tool_result", "content": "東京" * 200})}, "東京" * 200),
-        (RESPONSES, {"input": user({"type": "input_file", "file_data": "data:text/plain,text%21"})}, "text!"),
-        (
-            RESPONSES,
-            {
-                "tools": [
-                    {"type": "namespace", "name": "ci", "description": "Ask first", "tools": [tool(RESPONSES, "f")]}
-                ]
-            },
-            "Ask first",
-        ),
-    ],
-    ids=["after the billing header", "images", "refusal", "text without spaces", "plain data URL", "namespace"],
-)
-def test_no_input_is_dropped(api, fields, words):
-    assert words in ask(api, **fields).prompt
-
-
-def test_older_pictures_give_way_sixteen_at_a_time():
-    shot = step(MESSAGES, [picture_part(MESSAGES, RED)])
-    kept = [len(ask(MESSAGES, HELLO + shot * count).request.pictures) for count in (32, 33, 48, 49)]
-    assert kept == [32, 17, 32, 17]
-    assert len(ask(MESSAGES, HELLO + shot * 9 + user(*[picture_part(MESSAGES, RED)] * 30)).request.pictures) == 30
-    with pytest.raises(RequestError, match="up to 32 pictures"):
-        ask(MESSAGES, user(*[picture_part(MESSAGES, RED)] * 33))
-
-
-def test_text_is_read_from_every_block_that_holds_it():
-    note = base64.b64encode("Noté".encode("utf-16")).decode()
-    search = {"type": "web_search_result", "title": "Found", "encrypted_content": "secret"}
-    blocks = [
-        {"type": "search_result", "source": "book/7", "title": "Hours", "content": [{"type": "text", "text": "Nine"}]},
-        {
-            "type": "document",
-            "title": "Log",
-            "source": {"type": "content", "content": [{"type": "text", "text": "One"}]},
-        },
-        {"type": "document", "source": {"type": "base64", "media_type": "text/plain", "data": note}},
-        {"type": "web_search_tool_result", "content": [search]},
-        {"type": "compaction", "content": "So far"},
-    ]
-    prompt = ask(MESSAGES, user(*blocks)).prompt
-    assert re.search("Hours.*book/7.*Nine.*Log.*One.*Noté.*Found.*So far", prompt, re.DOTALL) and "secret" not in prompt
-    for api in TALKING:
-        assert '{"rows": 3}' in ask(api, HELLO + step(api, {"rows": 3})).prompt
-
-
-def test_base64_is_read_in_each_of_its_forms():
-    data = png("red") + b"\xfb\xff\xff" * 3
-    plain = base64.b64encode(data).decode()
-    forms = (plain.replace("/", "_"), plain.replace("+", "-").rstrip("="), base64.encodebytes(data).decode())
-    for form in (*forms, plain.replace("/", "%2F")):
-        assert ask(CHAT, user(picture_part(CHAT, form))).request.pictures[0].data == data
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
-@pytest.mark.parametrize("escaped", [True, False])
-def test_a_lone_surrogate_becomes_a_replacement_character(encoding, escaped):
-    data = json.dumps({"prompt": "a\ud83d 😀"}, ensure_ascii=escaped).encode(encoding, "surrogatepass")
-    assert parse_body(data, APIS[COMPLETIONS].Body).prompt == "a\ufffd 😀"
-
-
 @pytest.mark.parametrize(
     ("api", "body"),
     [
@@ -413,6 +246,8 @@ def test_any_body_is_answered_or_refused_with_a_reason(case):
 def test_the_manual_names_every_field_that_the_sdks_or_the_server_know():
     manual = "".join(page.read_text(encoding="utf-8") for page in (Path(__file__).parents[2] / "docs").glob("api*.md"))
     known = {*UNSUPPORTED, *SHAPE_FIELDS, *(name for api in APIS.values() for name in api.Body.model_fields)}
+    bodies = (CompletionBody, InfillBody, ChatBody, GenerateBody, EmbeddingsBody, OllamaEmbedBody, RerankBody)
+    known |= {name for body in bodies for name in body.model_fields}
     for params in (
         chat_params.CompletionCreateParamsBase,
         completion_params.CompletionCreateParamsBase,

@@ -57,14 +57,17 @@ def _layer(number, mixing, kind, expert_kind):
     return {f"blk.{number}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def _write(path, architecture, settings, tensors, hashing=()):
+def _write(path, architecture, settings, tensors, hashing=(), with_tokenizer=False):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in settings.items():
         (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
     for key, values in dict(hashing).items():
         writer.add_key_value(f"{architecture}.{key}", values, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
     writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama" if with_tokenizer else "none")
+    if with_tokenizer:
+        fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        writer.add_token_list(fixed + [f"▁{number}" for number in range(VOCABULARY - len(fixed))])
     total = 0
     for name, (kind, *shape) in tensors.items():
         number, weights, size = _TYPES[kind]
@@ -80,8 +83,8 @@ def _write(path, architecture, settings, tensors, hashing=()):
     return path
 
 
-def write_flagship(folder):
-    """Returns the model's file, its MTP head's in Q8_0, and its projector's."""
+def write_flagship(folder, with_tokenizer=False):
+    """Returns the model's file, its MTP head's in Q8_0, and its projector's. To be run, it needs a tokenizer."""
     tensors = {"token_embd": ("Q6_K", VOCABULARY, HIDDEN), "output": ("Q6_K", VOCABULARY, HIDDEN)}
     tensors |= _mixer("output_hc") | {"per_layer_token_embd": ("Q4_0", _TABLE_HEADS * _TABLE_ROWS, 160)}
     tensors |= {"blk.1.ple_key": ("Q4_0", STREAMS * HIDDEN, HIDDEN), "blk.1.ple_value": ("BF16", HIDDEN, HIDDEN)}
@@ -96,7 +99,7 @@ def write_flagship(folder):
         "ple.head_vocab_sizes": [_TABLE_ROWS] * _TABLE_HEADS,
     }
     settings = _SETTINGS | _TABLE_SETTINGS | {"block_count": LAYERS, "attention.compress_ratios": ratios}
-    model = _write(folder / "flagship.gguf", "qwen4exp", settings, tensors, hashing)
+    model = _write(folder / "flagship.gguf", "qwen4exp", settings, tensors, hashing, with_tokenizer)
 
     own = {"nextn.eh_proj": ("Q8_0", HIDDEN, 2 * HIDDEN), "nextn.enorm": ("F32", HIDDEN)}
     own |= {"nextn.hnorm": ("F32", STREAMS * HIDDEN)} | _mixer("nextn.hc_head")

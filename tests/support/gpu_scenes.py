@@ -5,12 +5,16 @@ import multiprocessing
 import os
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
+from tests.support.engines import spec_of
 from tests.support.program import eventually
 from tests.support.tiny import CHAIN
 
@@ -20,10 +24,34 @@ def play(scene, *arguments):
         return pool.submit(scene, *arguments).result()
 
 
-def _device():
-    device = ctypes.CDLL(os.environ["GGML_BACKEND_PATH"])
-    device.test_gpu_synchronizations.restype = device.test_gpu_take_peak.restype = ctypes.c_uint64
-    return device
+def _without_self_check(scene, *arguments):
+    from strata_cli.llama.parent.gpu_records import GpuRecords
+
+    GpuRecords.check_problem = lambda _: ""
+    return scene(*arguments)
+
+
+def play_unchecked(scene, *arguments):
+    """With no self-check, which takes longer than most scenes."""
+    return play(_without_self_check, scene, *arguments)
+
+
+def on_gpu(path, cache=1, **options):
+    return spec_of(path, **{"expert_engine": "strata", "expert_cache": str(cache), "threads": 1, **options})
+
+
+def lose_patience(waits):
+    """The kernel that is the last of so many to wait for the host gives up at once."""
+    ctypes.CDLL(os.environ["GGML_BACKEND_PATH"]).stub_cuda_lose_patience(waits)
+
+
+def card_counters():
+    """What this process has asked of the stand-in for CUDA. It is empty if there is none."""
+    report = Path(os.environ.get("STUB_CUDA_REPORTS", ""), f"{os.getpid()}.names")
+    if not report.exists():
+        return {}
+    values = np.fromfile(report.with_suffix(".counters"), np.int64)
+    return dict(zip(report.read_text().split(), values.tolist(), strict=True))
 
 
 class _Loaded:
@@ -32,40 +60,78 @@ class _Loaded:
 
         self.model, self.position = Model(spec, lambda _: None), 0
 
-    def step(self, count):
-        """The logits of the last four tokens at most."""
+    def counters(self):
+        return Counter(self.model.tiers.counters() | card_counters())
+
+    def step(self, count, text=range(251), outputs=4):
+        """The logits of the batch's last few tokens."""
         from strata_cli.llama.context import Chunk
 
-        tokens = [(self.position + offset) % 251 for offset in range(count)]
-        self.model.context.decode([Chunk(0, self.position, tokens, min(count, 4))])
+        tokens = [text[(self.position + offset) % len(text)] for offset in range(count)]
+        self.model.context.decode([Chunk(0, self.position, tokens, min(count, outputs))])
         self.position += count
         self.model.tiers.after_step()
-        return np.array([self.model.context.logits(row) for row in range(count)[-4:]])
+        return np.array([self.model.context.logits(row) for row in range(count)[-outputs:]])
 
 
-def steps(spec, sizes):
-    """The logits of batches of these sizes, the counters after each, and the model's description."""
-    loaded, logits, counters = _Loaded(spec), [], []
+class Steps(NamedTuple):
+    logits: list  # of each batch
+    costs: list  # what each batch added to the engine's counters and the card's
+    totals: Counter  # those counters at the end
+    info: object
+
+
+def steps(spec, sizes, text=None, outputs=4):
+    """Runs batches of these sizes."""
+    loaded, logits, costs = _Loaded(spec), [], []
+    tokens = loaded.model.vocabulary.encode(text) if text else range(251)
     for size in sizes:
-        logits.append(loaded.step(size))
-        counters.append(loaded.model.tiers.counters())
-    return np.concatenate(logits), counters, loaded.model.info()
+        before = loaded.counters()
+        logits.append(loaded.step(size, tokens, outputs))
+        costs.append(loaded.counters() - before)
+    return Steps(logits, costs, loaded.counters(), loaded.model.info())
 
 
-def synchronizations_in_a_step(spec):
-    loaded = _Loaded(spec)
-    for _ in range(4):
-        loaded.step(1)
-    before = _device().test_gpu_synchronizations()
-    loaded.step(1)
-    return _device().test_gpu_synchronizations() - before, loaded.model.tiers.counters()
-
-
-def peak_and_plan(spec, sizes):
-    loaded = _Loaded(spec)
+def steps_in_chunks(spec, sizes):
+    """Runs turns of these sizes. A size of None fills the context but for 512 tokens."""
+    loaded, costs = _Loaded(spec), []
+    plan = loaded.model.plan
     for size in sizes:
-        loaded.step(size)
-    return _device().test_gpu_take_peak(0), loaded.model.plan
+        before, tokens = loaded.counters(), size or plan.context - 512 - loaded.position
+        for start in range(0, tokens, plan.prefill):
+            loaded.step(min(plan.prefill, tokens - start))
+        costs.append(loaded.counters() - before)
+    return Steps([], costs, loaded.counters(), loaded.model.info())
+
+
+def self_checks(spec, count):
+    """The problem that each of so many self-checks finds on one loaded model, each with another text."""
+    from strata_cli.llama.gpu import self_check, start
+    from strata_cli.llama.measure import probe
+
+    check, problems, random = start.GpuStart._check, [], np.random.default_rng(0)
+
+    def repeated(*arguments):
+        for _ in range(count):
+            probe._TEXT = "".join(random.choice(list(CHAIN), 200))
+            try:
+                check(*arguments)
+                problems.append("")
+            except self_check.CheckFailedError as error:
+                problems.append(str(error))
+
+    start.GpuStart._check = repeated
+    _Loaded(spec)
+    return problems
+
+
+def variable_at_the_first_context(spec, name):
+    from strata_cli.llama.library import llama
+
+    make, values = llama.llama_init_from_model, []
+    llama.llama_init_from_model = lambda *arguments: values.append(os.environ.get(name)) or make(*arguments)
+    _Loaded(spec)
+    return values[0]
 
 
 def head_at_work(spec):
@@ -89,7 +155,7 @@ def late_step(spec):
 
     loaded, failure = _Loaded(spec), None
     before = loaded.step(4)
-    _device().test_gpu_lose_patience(3)
+    lose_patience(3)
     try:
         loaded.step(1)
     except LateStepError as error:
@@ -131,7 +197,7 @@ def start_with_late_steps(spec, count):
 
     def delayed(probe, *arguments):
         if isinstance(probe._tiers.gpu, GpuEngine) and len(arguments[0]) == 1 and next(delays, None) is not None:
-            _device().test_gpu_lose_patience(1)
+            lose_patience(1)
         return run(probe, *arguments)
 
     Probe._run = delayed
@@ -142,14 +208,14 @@ def start_with_a_failed_read_in_llamas_trial(spec):
     from strata_cli.llama.failures import ExpertReadError
     from strata_cli.llama.gpu import start
 
-    time_fractions = start.time_fractions
+    time_engine = start.time_engine
 
-    def failing(probe, engine, *arguments):
+    def failing(probe, engine, *arguments, **keywords):
         if engine == "llama":
             raise ExpertReadError("can't read an expert")
-        return time_fractions(probe, engine, *arguments)
+        return time_engine(probe, engine, *arguments, **keywords)
 
-    start.time_fractions = failing
+    start.time_engine = failing
     _Loaded(spec)
 
 

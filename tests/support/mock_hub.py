@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import ChainMap
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -14,10 +15,12 @@ COMMIT = "c0ffee" * 6 + "abcd"
 class MockHub:
     def __init__(self, files, repository="maker/Small-GGUF"):
         self.files, self.repository = files, repository
+        self.others = {}  # the files of other repositories, by their names
         self.commit = COMMIT  # the newest, which has `files`
         self._earlier = {}  # the files of other commits
         self.ignores_range = self.gated = False
         self.refusal = None  # a status for every request for a file
+        self.forbidden = set()  # paths that are listed and not sent
         self.statuses = []  # given to the next downloads, in place of their data
         self.corrupt_sends = 0  # of the second shard's last byte
         self.stall_after = None  # bytes
@@ -69,10 +72,11 @@ class MockHub:
         return {"type": "file", "path": path, "size": len(data), "oid": "0" * 40, "lfs": lfs}
 
     def _answer_api(self, handler, path):
-        if self.repository not in path:
+        other = next((name for name in self.others if name in path), None)
+        if self.repository not in path and not other:
             handler.reply(401, b"{}", X_Error_Code="RepoNotFound")
         elif "/tree/" in path:
-            files = self._earlier.get(path.rpartition("/")[2], self.files)
+            files = self.others[other] if other else self._earlier.get(path.rpartition("/")[2], self.files)
             handler.reply(200, json.dumps([self._entry(*item) for item in files.items()]).encode())
         elif path.startswith("/api/"):
             asked = path.rpartition("/")[2]
@@ -93,7 +97,9 @@ class MockHub:
             handler.reply(302, Location=f"{self._url('cdn')}/{file}?{self.resolved}")
 
     def _answer_download(self, handler, path):
-        data = self.files[path[1:]]
+        data = ChainMap(self.files, *self.others.values())[path[1:]]
+        if path[1:] in self.forbidden:
+            return handler.reply(403)
         if int(urlsplit(handler.path).query) < self.valid_from:
             return handler.reply(403)
         first, last = map(int, re.findall(r"\d+", handler.headers["Range"]))

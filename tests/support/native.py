@@ -35,7 +35,13 @@ def build(config, name, target, *options):
     return folder
 
 
-def build_test_device(config):
-    """The library to name in GGML_BACKEND_PATH."""
-    folder = build(config, "release", "strata_test_device", "-DSTRATA_TESTS=ON", "-DSTRATA_NATIVE=ON")
-    return folder / "tests" / "strata_test_device.so"
+def build_stand_in(config, llama_source):
+    """The stand-in for CUDA, and a copy of Strata that is linked to it. Returns their folder."""
+    needs("nvcc")
+    if "CUDA_HEADERS" not in os.environ:
+        needs("micromamba")
+    objects = build(config, "release", "strata_objects", "-DSTRATA_TESTS=ON", "-DSTRATA_NATIVE=ON")
+    folder = config.cache.mkdir("cuda-stand-in")
+    variables = {"STRATA_OBJECTS": str(objects), "JOBS": str(min(os.cpu_count(), 8))}
+    call(KERNELS / "tests/cuda/build", llama_source, ROOT, folder, env=os.environ | variables)
+    return folder

@@ -82,6 +82,10 @@ class Server:
     def engine_process(self):
         return next(c for c in psutil.Process(self.record.pid).children() if c.cmdline()[-1].endswith("engine.core"))
 
+    def encoder_processes(self):
+        children = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == self.record.pid)
+        return [each for each in children if "strata_cli.engine.encoder.process" in (each.info["cmdline"] or ())]
+
     def metrics(self):
         lines = self.http.get("/metrics").text.splitlines()
         return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")}

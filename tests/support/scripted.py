@@ -28,6 +28,8 @@ from tests.support.tiny import CHATML
 class _Plan:
     context: int = 100_000
     sequences: int = 1
+    gpus: tuple = ()
+    gpu_layers: int = 0
     places: dict = field(default_factory=dict)
 
 
@@ -41,7 +43,8 @@ class ScriptedEngine:
         self.seconds_per_token = 0
         shards = SimpleNamespace(paths=["scripted.gguf"])
         self.spec = SimpleNamespace(options=EngineOptions(parallel=1), sampling=Sampling(), shards=shards)
-        self.info = SimpleNamespace(plan=_Plan(), sees_pictures=True, bos_text="", eos_text="")
+        self.spec.shape = SimpleNamespace(trained_context=100_000)
+        self.info = SimpleNamespace(plan=_Plan(), sees_pictures=True, bos_text="", eos_text="", infill=None)
         self.state, self.restarts = "running", 0
         self.cancelled = set()
         self._submitting = threading.Lock()
@@ -52,7 +55,7 @@ class ScriptedEngine:
         )
         return list(map(ord, self.prompts[-1]))
 
-    def locate(self, parts, offsets):
+    def locate(self, parts, offsets, add_bos=True):
         return Tokenized(self.tokenize(parts), list(offsets))
 
     def check(self, request):
@@ -71,7 +74,7 @@ class ScriptedEngine:
 
     def _write(self, number, text, sink, index):
         request, cause, written = self.requests[number], FinishReason.END_OF_TURN, 0
-        reply, size = OutputProcessor(request.stops, request.parser()), len(request.prompt)
+        reply, size = OutputProcessor(request.stops, request.parser(), request.turn_ends), len(request.prompt)
         sink(index, [Started(size, 0), Progress(size // 2, size)])
         for character in text:
             while written == self.pause_after and number not in self.cancelled and not self.gate.wait(0.01):
@@ -113,6 +116,7 @@ class ScriptedLoader:
 
     def __init__(self, *models):
         self.models, self.first = {model.name: model for model in models}, models[0].name
+        self.options = EngineOptions()
         self.loaded, self.broken, self.gate = [], {}, threading.Event()
         self.changed = set()  # the names of loaded models that are to count as stale
         self.gate.set()
@@ -122,6 +126,9 @@ class ScriptedLoader:
 
     def resolve(self, text):
         return next((name for name in self.models if name.lower() == text.lower()), None)
+
+    def pack(self, name):
+        return SimpleNamespace(name=name, manifest=SimpleNamespace(role="chat"))
 
     def has_changed(self, model):
         return model.name in self.changed

@@ -35,5 +35,6 @@ def state_key(spec: ModelSpec, context: int, *, with_head: bool) -> str:
         (options.kv, options.rope_scale or 1, options.backend, with_head),
         context if has_long_rope else 0,  # it picks its factors by the size of the context
         os.environ.get("LLAMA_ATTN_ROT_DISABLE"),
+        *([_content(spec.lora.path), spec.lora.scale] if spec.lora else []),
     )
     return xxh3_128(repr(facts).encode()).hexdigest()

@@ -11,6 +11,7 @@ class Parser:
     may_think = True  # cleared by the engine, when it has closed the thinking for the last time
     inside_tag = False  # part of what may be a tag is held back
     turn_over = False
+    reached_limit = False  # one of the request's, which ends the reply as its cap would
     called_while_thinking = False
     call_is_broken = False  # the last call is unfinished, or is not one that may be made
     interjection = ""  # text for the engine to write in the model's place. The engine clears it.

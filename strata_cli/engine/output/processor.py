@@ -9,16 +9,17 @@ from strata_cli.engine.types.events import CallEnd, Content, FinishReason, Text
 
 
 class OutputProcessor:
-    def __init__(self, stops: Iterable[str], parser: Parser) -> None:
+    def __init__(self, stops: Iterable[str], parser: Parser, turn_ends: Iterable[str] = ()) -> None:
         self.parser = parser
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopMatcher(stops)
+        self._stop_strings = frozenset(stops)
+        self._stops = StopMatcher(self._stop_strings.union(turn_ends))
         self._has_whole_call = False
         self.heeds_stops = True
 
     @property
     def is_over(self) -> bool:
-        return self._stops.matched is not None or self.parser.turn_over
+        return self._stops.matched is not None or self.parser.turn_over or self.parser.reached_limit
 
     @property
     def at_boundary(self) -> bool:
@@ -52,8 +53,12 @@ class OutputProcessor:
             events.append(Text(held))
         if cause in (FinishReason.CANCELLED, FinishReason.FAILED):
             return events, cause, None
-        if self._stops.matched is not None:
+        if self._stops.matched in self._stop_strings:
             return events, FinishReason.STOP_STRING, self._stops.matched
+        if self._stops.matched is not None:
+            cause = FinishReason.END_OF_TURN
+        if self.parser.reached_limit:
+            return events, FinishReason.MAX_TOKENS, None
         if self.parser.call_is_broken and (self.parser.turn_over or cause is FinishReason.END_OF_TURN):
             return events, FinishReason.BROKEN_CALL, None
         if self._has_whole_call and (self.parser.turn_over or cause is FinishReason.END_OF_TURN):

@@ -36,4 +36,4 @@ def score_token(
 
     ids = top_tokens(logits, alternatives) if alternatives else np.zeros(0, np.intp)
     best = ids[np.argsort(-logits[ids], kind="stable")[:alternatives]].tolist()
-    return logprob(token), tuple(Candidate(vocabulary.piece(other), logprob(other)) for other in best)
+    return logprob(token), tuple(Candidate(vocabulary.piece(other), logprob(other), other) for other in best)

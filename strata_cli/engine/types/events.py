@@ -65,6 +65,7 @@ class CallEnd:
 class Candidate:
     piece: bytes
     logprob: float
+    token: int = -1
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Score:
     top: tuple[Candidate, ...] = ()
     in_prompt: bool = False
     in_answer: bool = False  # neither reasoning nor an end token
+    token: int = -1
 
 
 class PrefixSource(StrEnum):

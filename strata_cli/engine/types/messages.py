@@ -16,7 +16,7 @@ class Seam(Enum):
     SEAM = "seam"
 
 
-PromptPart = str | Picture | Seam
+PromptPart = str | Picture | Seam | list[int]  # the last is tokens
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Tokenized:
 @dataclass(frozen=True)
 class Detokenize:
     tokens: Sequence[int]
+    in_pieces: bool = False  # each token's bytes, in place of their text
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class Request:
     max_tokens: int | None = None
     min_tokens: int = 0
     stops: Sequence[str] = ()
+    turn_ends: Sequence[str] = ()  # matched as stops are, and reported as the end of the model's turn
     stop_tokens: Sequence[int] = ()  # outside the thinking, they end the reply as the model's own end tokens do
     sampling: Sampling = field(default_factory=Sampling)
     ignore_eos: bool = False

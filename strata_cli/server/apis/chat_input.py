@@ -1,5 +1,6 @@
 """The body of POST /v1/chat/completions."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -69,7 +70,7 @@ class _Call(Lenient):
         return ToolCall(self.function.name, as_text(self.function.arguments), self.id)
 
 
-class _Message(Lenient):
+class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[_Part | str] = ""
     name: str = ""
@@ -130,7 +131,7 @@ class _Custom(Lenient):
         return custom_tool(self.name, self.description, self.format.grammar.syntax, self.format.grammar.definition)
 
 
-class _Tool(Lenient):
+class ChatTool(Lenient):
     type: str = "function"
     function: _Function | None = None
     custom: _Custom | None = None
@@ -149,10 +150,10 @@ class _Tool(Lenient):
 
 class _Allowed(Lenient):
     mode: Mode = "auto"
-    tools: Items[_Tool]
+    tools: Items[ChatTool]
 
 
-class _ToolChoice(_Tool):
+class _ToolChoice(ChatTool):
     allowed_tools: _Allowed | None = None
 
     def read(self) -> Choice:
@@ -161,12 +162,22 @@ class _ToolChoice(_Tool):
         return Choice("required", self.name)
 
 
+def toolbox_of(tools: Iterable[ChatTool]) -> Toolbox:
+    toolbox = Toolbox()
+    for tool in tools:
+        if tool.own:
+            toolbox.declare(tool.own.read())
+        else:
+            toolbox.declare_hosted(tool.type)
+    return toolbox
+
+
 class Body(Conversing, ChoiceFields):
-    messages: Annotated[Items[_Message], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Count = 0
     n_probs: Count = 0
-    tools: Items[_Tool] = Field(default_factory=list)
+    tools: Items[ChatTool] = Field(default_factory=list)
     tool_choice: Mode | _ToolChoice = "auto"
     functions: Items[_Function] = Field(default_factory=list)  # the older form of tools, with one call to a turn
     function_call: Mode | _Function = "auto"
@@ -190,24 +201,16 @@ class Body(Conversing, ChoiceFields):
             return Choice("required", choice.name)
         return Choice(choice) if isinstance(choice, str) else choice.read()
 
-    def _toolbox(self) -> Toolbox:
-        toolbox = Toolbox()
-        for tool in (*self.tools, *(_Tool(function=function) for function in self.functions)):
-            if tool.own:
-                toolbox.declare(tool.own.read())
-            else:
-                toolbox.declare_hosted(tool.type)
-        return toolbox
-
     def turn(self) -> Turn:
         continues = self.continue_final_message and self.messages[-1].role == "assistant"
         if not (self.add_generation_prompt or continues):
             raise RequestError("add_generation_prompt can only be false with continue_final_message.")
+        toolbox = toolbox_of([*self.tools, *(ChatTool(function=function) for function in self.functions)])
         return Turn(
             messages=[message.read() for message in self.messages],
             continues=continues,
             parallel_calls=self.parallel_tool_calls and not self.functions,
             logprobs=self.top_logprobs if self.logprobs else None,
-            **self._toolbox().turn_options(self._choice()),
+            **toolbox.turn_options(self._choice()),
             **self.turn_options(),
         )

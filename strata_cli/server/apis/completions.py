@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import StrictInt, model_validator
@@ -12,10 +13,10 @@ from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.collected_reply import CollectedReply
 from strata_cli.engine.types.events import Event, Score
 from strata_cli.engine.types.request import Request
-from strata_cli.grammar.schema_rules import json_rule
 from strata_cli.server.apis.choices import FINISH_REASONS, ChoiceFields, ChoicesWriter
 from strata_cli.server.apis.field_types import Count, Items
 from strata_cli.server.apis.fields import Generation, copies
+from strata_cli.server.apis.raw_prompts import prompt_tokens, raw_request
 from strata_cli.server.apis.replies import timings
 from strata_cli.server.exchange import Writer
 
@@ -24,6 +25,7 @@ MAX_SEQUENCES = 512
 
 class Body(Generation, ChoiceFields):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
+    suffix: str = ""
     echo: bool = False
     logprobs: Count | None = None
     n_probs: Count = 0
@@ -35,10 +37,6 @@ class Body(Generation, ChoiceFields):
         if self.logprobs is None and self.n_probs:
             self.logprobs = self.n_probs
         return self
-
-    def grammar(self) -> str | None:
-        shape = self.shape()
-        return shape.grammar if shape.schema is None else f"start: {json_rule(shape.schema, shape.field, strict=True)}"
 
     def prompts(self) -> Sequence[Any]:
         """Each is text or a list of ids."""
@@ -97,22 +95,13 @@ class _Writer(ChoicesWriter):
 def prepare(model: ChatModel, body: Body) -> tuple[list[Request], Writer]:
     if len(body.prompts()) * body.n > MAX_SEQUENCES:
         raise RequestError(f"A request can ask for up to {MAX_SEQUENCES} completions. Split the batch.")
-    engine, grammar, requests, echoes = model.engine, body.grammar(), [], []
+    if body.echo and body.suffix:
+        raise RequestError("echo can't be used with a suffix. Leave one of them out.")
+    engine, requests, echoes = model.engine, list[Request](), []
     for prompt in body.prompts():
-        request = Request(
-            prompt=engine.tokenize([prompt], add_bos=body.add_special_tokens) if isinstance(prompt, str) else prompt,
-            max_tokens=body.cap,
-            min_tokens=body.min_tokens,
-            stops=body.stops,
-            stop_tokens=body.stop_token_ids,
-            sampling=body.sampling(),
-            ignore_eos=body.ignore_eos and not grammar,
-            grammar=grammar,
-            logprobs=body.logprobs,
-            score_prompt=body.echo and body.logprobs is not None,
-            streamed=body.stream,
-            cache_scope=body.cache_scope,
-        )
+        tokens = prompt_tokens(model, prompt, body.suffix, add_bos=body.add_special_tokens)
+        request = replace(requests[0], prompt=tokens) if requests else raw_request(body, tokens, body.logprobs)
+        request = replace(request, score_prompt=body.echo and body.logprobs is not None)
         engine.check(request)
         requests += copies(request, body.n)
         if body.echo:

@@ -22,7 +22,7 @@ from strata_cli.server.apis.replies import new_id, timings
 from strata_cli.server.errors import ApiError
 from strata_cli.server.exchange import Writer, frame
 
-__all__ = ["Body", "prepare"]
+__all__ = ["Body", "error_body", "prepare"]
 
 _STOP_REASONS = {
     FinishReason.STOP_STRING: "stop_sequence",
@@ -33,6 +33,25 @@ _STOP_REASONS = {
     FinishReason.BROKEN_CALL: "max_tokens",
     FinishReason.CONTEXT_FULL: "model_context_window_exceeded",
 }
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    message = error.message
+    if error.overflow:  # Claude Code looks for these very words, and then compacts its history
+        message = f"prompt is too long: {error.overflow.tokens} tokens > {error.overflow.limit - 1} maximum"
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
 _SIGNATURE = "unsigned"  # clients want one, and send it back unread
 
 
@@ -103,8 +122,11 @@ class _Writer(Writer):
                     yield _event("message_delta", delta=_ending(event), usage=usage, timings=timings([event]))
                     yield _event("message_stop")
 
+    def error_body(self, error: ApiError) -> Json:
+        return error_body(error)
+
     def failure(self, error: ApiError) -> Iterable[str]:
-        return [frame(error.for_anthropic(), named=True)]
+        return [frame(error_body(error), named=True)]
 
     def whole(self, replies: list[CollectedReply]) -> Json:
         (reply,) = replies

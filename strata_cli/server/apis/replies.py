@@ -4,25 +4,19 @@ import uuid
 from collections.abc import Iterable, Sequence
 
 from strata_cli.base.json_values import Json
-from strata_cli.engine.types.events import Finish, Score
+from strata_cli.engine.types.events import Candidate, Finish, Score
 
 
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex[:24]
 
 
-def answer_logprobs(scores: Iterable[Score]) -> list[Json]:
-    def entry(piece: bytes, logprob: float | None) -> Json:
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+def answer_logprobs(scores: Iterable[Score], *, with_ids: bool = False) -> list[Json]:
+    def entry(of: Score | Candidate) -> Json:
+        fields = {"token": of.piece.decode(errors="replace"), "logprob": of.logprob, "bytes": list(of.piece)}
+        return {"id": of.token, **fields} if with_ids else fields
 
-    return [
-        {
-            **entry(score.piece, score.logprob),
-            "top_logprobs": [entry(other.piece, other.logprob) for other in score.top],
-        }
-        for score in scores
-        if score.in_answer
-    ]
+    return [{**entry(score), "top_logprobs": list(map(entry, score.top))} for score in scores if score.in_answer]
 
 
 def timings(finishes: Sequence[Finish]) -> Json:

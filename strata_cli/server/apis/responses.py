@@ -127,12 +127,13 @@ class ResponseWriter(Writer):
     def _finish(self, finish: Finish) -> Iterator[str]:
         status = "incomplete" if finish.reason in _INCOMPLETE else "completed"
         yield from self._close("incomplete" if self._item and "call_id" in self._item else status)
+        read = finish.prompt_tokens - finish.cached_tokens  # every token that is read goes into the prefix cache
         self._response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
                 "input_tokens": finish.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": finish.cached_tokens},
+                "input_tokens_details": {"cached_tokens": finish.cached_tokens, "cache_write_tokens": read},
                 "output_tokens": finish.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
                 "total_tokens": finish.prompt_tokens + finish.output_tokens,

@@ -9,11 +9,9 @@ from pydantic import Field
 
 from strata_cli.base.errors import RequestError
 from strata_cli.base.json_values import Json, parse_json
-from strata_cli.chat.conversation import Message, Tool
+from strata_cli.chat.conversation import MAX_TOOLS, TOOL_NAME, Message, Tool
 
-MAX_TOOLS = 1024
-
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=TOOL_NAME)]
 Mode = Literal["auto", "none", "required"]
 
 # A custom tool takes free text. To the model it is a function with one string.

@@ -30,10 +30,10 @@ _GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
         "reasoning_format": ("auto", "deepseek"),
         "response_fields": _OFF,
     },
-    "Use Chat Completions or Completions for several choices.": {"n": (1,)},
+    "Use Chat Completions, Completions or /completion for several choices.": {"n": (1,)},
     "Use a chat API for tools, and declare them as that API does.": dict.fromkeys(("tools", "functions"), _OFF),
     "A grammar applies to the whole answer.": dict.fromkeys(("grammar_lazy", "grammar_triggers"), _OFF),
-    "Put the model's own fill-in-the-middle tokens in the prompt.": {"suffix": _OFF},
+    "Use Completions or /infill to fill in the middle.": {"suffix": _OFF},
     "Put what the model should read in the request's messages or prompt, and shorten it yourself.": {
         **dict.fromkeys(("documents", "prompt_embeds", "truncate_prompt_tokens", "compaction"), _OFF),
         **dict.fromkeys(("system", "system_prompt", "instructions", "images", "image_data"), _OFF),
@@ -51,7 +51,7 @@ _GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
         "web_search_options": (),
     },
     "Replies are text.": {"audio": _OFF, "modalities": ([], ["text"])},
-    "Merge an adapter into the model's file.": {"lora": _OFF},
+    "Start the server with --lora.": {"lora": _OFF},
 }
 UNSUPPORTED = {name: (idle, advice) for advice, fields in _GROUPS.items() for name, idle in fields.items()}
 

@@ -10,17 +10,13 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic_core import to_jsonable_python
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-import strata_cli
 from strata_cli.base.json_values import Json
 from strata_cli.base.progress import TaskProgress
-from strata_cli.base.text import encodable
+from strata_cli.clients.wire import model_changes
 from strata_cli.engine.types.messages import Status
 from strata_cli.server.accounts import OWNER
-from strata_cli.server.errors import ApiError
-from strata_cli.server.guards import is_from_browser
-from strata_cli.server.host import ModelRecord
 from strata_cli.server.metrics import may_see
 from strata_cli.server.request_queue import OpenRequest, Stage
 from strata_cli.server.service import Service, open_request
@@ -28,7 +24,6 @@ from strata_cli.server.service import Service, open_request
 _STATES = ("running", "loading", "stalled", "stopped", "unloading", "unloaded")
 _UNHEALTHY = ("loading", "stalled")  # in the others a request is answered, if need be by loading the model again
 _HEALTH_SECONDS = 0.25
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
 _SHARED_STATUS = ("running", "waiting", "resident_bytes", "tokens_written")  # the rest would show what was cached
 _MOST_LISTED = 100  # open requests
 
@@ -49,75 +44,12 @@ def _describe_open(request: OpenRequest) -> Json:
 class About:
     def __init__(self, service: Service) -> None:
         self._service, self._host = service, service.host
-        self._started = int(time.time())
         self._questions: dict[bool, asyncio.Future[Status | None]] = {}
         self._asking = ThreadPoolExecutor(2, "strata-status")
 
-    async def _record(self, request: Request) -> ModelRecord:
-        """The current model's. It only waits while the first is still loading."""
-        if not self._host.records:
-            async with self._service.using(request, None):
-                pass
-        return self._host.records[self._host.name]
-
-    async def tokenizer_info(self, request: Request) -> Response:
-        info = (await self._record(request)).info
-        return JSONResponse({"eos_token": info.eos_text, "bos_token": info.bos_text or None, "pad_token": None})
-
-    def _entry(self, name: str) -> Json:
-        """In both OpenAI's shape and Anthropic's. A pack's context is settled when it is loaded."""
-        when, record = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)), self._host.records.get(name)
-        openai = {"id": name, "object": "model", "created": self._started, "owned_by": "strata"}
-        anthropic = {"type": "model", "display_name": name, "created_at": when}
-        return {**openai, **anthropic, **({"max_model_len": record.info.plan.context} if record else {})}
-
-    async def models(self, request: Request) -> Response:
-        current = await self._record(request)
-        if request.path_params.get("name"):
-            return JSONResponse(self._entry(await self._service.resolve(request.path_params["name"]) or current.name))
-        names = await asyncio.to_thread(self._host.names)
-        first, last = (names[0], names[-1]) if names else (None, None)
-        ends = {"first_id": first, "last_id": last, "has_more": False}
-        return JSONResponse({"object": "list", "data": list(map(self._entry, names)), **ends})
-
-    async def _named_record(self, request: Request) -> ModelRecord:
-        """As llama.cpp's router does, it loads a pack that it knows nothing of, unless told not to."""
-        name = await self._service.resolve(request.query_params.get("model", ""))
-        if not name:
-            return await self._record(request)
-        if name not in self._host.records:
-            if request.query_params.get("autoload", "").lower() in ("false", "0"):
-                raise ApiError(400, f"The model {name} is not loaded. Leave out autoload=false to load it.")
-            if is_from_browser(request.headers):
-                raise ApiError(400, f"The model {name} is not loaded, and a web page's GET loads none. POST a request.")
-            async with self._service.using(request, name):
-                pass
-        return self._host.records[name]
-
-    async def props(self, request: Request) -> Response:
-        """In llama-server's shape."""
-        record = await self._named_record(request)
-        sampling = {name: getattr(record.spec.sampling, name) for name in _SAMPLING}
-        return JSONResponse(
-            {
-                "default_generation_settings": {
-                    "n_ctx": record.info.plan.context,
-                    "params": {**sampling, "seed": -1, "n_predict": -1, "max_tokens": -1},
-                },
-                "total_slots": record.info.plan.sequences,
-                "model_alias": record.name,
-                "model_path": encodable(str(record.spec.shards.paths[0])),
-                "modalities": {"vision": record.info.sees_pictures, "video": False, "audio": False},
-                "chat_template": record.template,
-                "bos_token": record.info.bos_text,
-                "eos_token": record.info.eos_text,
-                "build_info": f"strata-{strata_cli.__version__}",
-                "is_sleeping": record.name != self._host.name or not self._host.model,
-                "endpoint_slots": False,
-                "endpoint_props": False,
-                "endpoint_metrics": True,
-            }
-        )
+    async def root(self, _: Request) -> Response:
+        """Ollama's clients look here to see whether the server is up."""
+        return PlainTextResponse("Strata is running\n")
 
     def _engine_status(self, *, with_routing: bool = False) -> asyncio.Future[Status | None]:
         """Callers share one question, and it isn't asked in a pool that waiting requests can fill."""
@@ -192,6 +124,7 @@ class About:
                 "awaiting_model": host.waiting,
                 "engine": engine,
                 "plan": record and to_jsonable_python(record.info.plan),
+                "model_changes": model_changes(record.spec.options) if record else {},
                 "totals": self._service.metrics.totals(viewer),
                 **({} if brief else self._requests(viewer)),
             }
