@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from strata_cli._api import Finish, FinishReason, Model, Reply, StrataError, Stream, open_model
+    from strata_cli._api import Finish, FinishReason, Model, Reply, StrataError, Stream, ToolCall, open_model
 
-__version__ = "0.2.0"
-__all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", "open_model"]
+__version__ = "0.3.0"
+__all__ = ["Finish", "FinishReason", "Model", "Reply", "StrataError", "Stream", "ToolCall", "open_model"]
 
 
 def __getattr__(name: str) -> Any:

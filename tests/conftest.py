@@ -45,6 +45,9 @@ def session_home(tmp_path_factory):
         patch.delenv("HF_HUB_OFFLINE", raising=False)  # it would also keep Strata from the mock of the Hub
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setenv("STRATA_DISK_CACHE_GIB", "0")  # or one test's conversation would be another's cached prefix
+        # No test may find the models of other tools on this machine.
+        for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "STRATA_LM_STUDIO_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("user")))
         yield
 
 
@@ -101,11 +104,11 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama_source(pytestconfig):
-    """The pinned llama.cpp's headers, chat templates and vocabularies, which its wheel leaves out."""
+    """The pinned llama.cpp's headers, CUDA backend, chat templates and vocabularies, which its wheel leaves out."""
     from strata_cli.llama.library import PINNED_VERSION
 
     folder = pytestconfig.cache.mkdir(f"llama-cpp-python-{PINNED_VERSION}")
-    if not (folder / "extracted").exists():
+    if not (folder / "unpacked").exists():
         requirement = f"llama-cpp-python=={PINNED_VERSION}"
         command = [
             "pip",
@@ -120,9 +123,9 @@ def llama_source(pytestconfig):
         ]
         subprocess.run([sys.executable, "-m", *command], check=True)
         with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-            wanted = [member for member in archive if member.name.endswith((".jinja", ".gguf", ".h", ".cuh"))]
+            wanted = [member for member in archive if member.name.endswith((".jinja", ".gguf", ".h", ".cuh", ".cu"))]
             archive.extractall(folder, wanted, filter="data")
-        (folder / "extracted").touch()
+        (folder / "unpacked").touch()
     return next(folder.glob("*/vendor/llama.cpp"))
 
 

@@ -20,6 +20,8 @@ from strata_cli.base.errors import StrataError
 
 Result = TypeVar("Result")
 
+KILLED = "it was killed, perhaps for want of memory"  # the cause of a death by SIGKILL
+
 _DYING_SECONDS = 30
 _ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",  # or an abort would stop to attach a debugger
@@ -112,7 +114,7 @@ class Child:
         status = self._process.returncode or 0
         name = next((known.name for known in signal.Signals if known == -status), f"exit status {status}")
         if name == "SIGKILL":
-            return "it was killed, perhaps for want of memory"
+            return KILLED
         if name == "SIGBUS":
             return "the model's file could not be read; it may have been changed, or its drive removed"
         return f"{name}: {' '.join(self._last_lines)[-500:]}" if self._last_lines else name

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
+from strata_cli.base.equivalents import advice_for, our_name
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text
 from strata_cli.base.folders import config_file
@@ -31,9 +32,24 @@ class Config:
     packs: Mapping[str, Mapping[str, Any]]
 
 
-def unknown_setting(key: str, where: object, known: list[str]) -> StrataError:
-    nearest = get_close_matches(key.lower().replace("-", "_"), known, 1, cutoff=0)[0]
-    return StrataError(f"{where} has an unknown setting, {key}.\nDid you mean {nearest}?")
+def _plain_name(key: str) -> str:
+    return key.strip().lower().lstrip("-").replace("-", "_")
+
+
+def nearest_setting(name: str, known: Sequence[str]) -> str | None:
+    """Ours for another tool's name, or for a slip of the keys. A looser guess could be one that does something else."""
+    if ours := our_name(name):
+        return ours if ours in known else None
+    return next(iter(get_close_matches(name, known, 1, cutoff=0.85)), None)
+
+
+def unknown_setting(key: str, where: object, known: Sequence[str]) -> StrataError:
+    name = _plain_name(key)
+    if nearest := nearest_setting(name, known):
+        advice = f"Did you mean {nearest}?"
+    else:
+        advice = advice_for(name) or "The settings have the names of the flags in `strata serve --help`."
+    return StrataError(f"{where} has an unknown setting, {key}.\n{advice}")
 
 
 def table_heading(pack: str) -> str:
@@ -43,7 +59,7 @@ def table_heading(pack: str) -> str:
 def _settings(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in table.items():
-        name = key.strip().lower().lstrip("-").replace("-", "_")
+        name = _plain_name(key)
         if isinstance(value, dict):
             raise StrataError(
                 f'{where} has a section, [{key}].\nSettings go at the top level, or under [packs."NAME"] for one pack.'

@@ -1,7 +1,8 @@
-"""JSON that a model or a client wrote: reading it, and how deep it may nest."""
+"""JSON that a model, a client or a person wrote: reading it, and how deep it may nest."""
 
 import json
 import math
+import re
 from typing import Any
 
 from strata_cli.base.text import encodable_json
@@ -9,6 +10,10 @@ from strata_cli.base.text import encodable_json
 Json = dict[str, Any]
 MAX_NESTING = 64
 NOT_JSON: Any = object()
+
+_STRING = r'(?P<string>"(?:[^"\\\n]|\\.)*+"?)'
+_COMMENT_OR_ODD_SPACE = re.compile(_STRING + r"|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|[^\S \t\n]")
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
 
 
 def nesting(value: Any) -> int:
@@ -31,3 +36,15 @@ def parse_json(text: str | None) -> Any:
         return encodable_json(json.loads(text or "", parse_constant=_finite, parse_float=_finite, strict=False))
     except (ValueError, RecursionError):
         return NOT_JSON
+
+
+def as_strict_json(text: str) -> str:
+    r"""Puts spaces in place of comments, trailing commas and odd spaces, so that an error's place stays right.
+
+    A JSON5 library would take these too, but would read "C:\Users" as "C:Users".
+    """
+
+    def blanked(match: re.Match[str]) -> str:
+        return match["string"] or re.sub(r"[^\n]", " ", match[0])
+
+    return _TRAILING_COMMA.sub(blanked, _COMMENT_OR_ODD_SPACE.sub(blanked, text))

@@ -119,6 +119,7 @@ class EngineOptions:
     )
     chat_template: Path | None = option(None, "Engine", "FILE", "A Jinja template to use in place of the model's.")
     mmproj: Path | None = option(None, "Engine", "FILE", "A vision projector, for pictures.")
+    lora: Path | None = option(None, "Engine", "FILE[:SCALE]", "A LoRA adapter, as a GGUF file.")
     rope_scale: float | None = option(
         None, "Engine", "F", "Stretch the trained context by this, with YaRN.", ge=1, le=64
     )
@@ -135,7 +136,7 @@ class EngineOptions:
     )
     vram_reserve_mib: int = option(768, "Experts", "N", "VRAM to leave free on each GPU.", ge=0)
     pcie_frac: float | None = option(
-        None, "Experts", "F", "Share of cache misses to upload; the CPU computes the rest.", ge=0, le=1
+        None, "Experts", "F", "Share of a token's cache misses to upload. Default: by measured speeds.", ge=0, le=1
     )
     expert_profile: Path | None = option(None, "Experts", "FILE", "Routing counts to fill the cache from at start.")
     adapt_swaps: int = option(
@@ -180,6 +181,17 @@ class ServerOptions:
     )
     idle_unload: float = option(
         0, "Server", "S", "Free the model's memory after this long with no request; 0 is never.", _seconds, le=10**7
+    )
+    encoder_device: Literal["cpu", "gpu"] = option(
+        "cpu", "Server", "cpu|gpu", "Where embedding and reranking models run."
+    )
+    encoder_gib: float | None = option(
+        None,
+        "Server",
+        "G",
+        "Memory that the plan sets aside for them. Default: what their packs need, up to 2.",
+        ge=0,
+        le=2**20,
     )
 
 

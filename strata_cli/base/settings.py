@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
@@ -17,7 +17,7 @@ from pydantic_settings import (
 )
 
 from strata_cli.base.addresses import is_loopback
-from strata_cli.base.config_file import read_config, table_heading, unknown_setting
+from strata_cli.base.config_file import nearest_setting, read_config, table_heading, unknown_setting
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import config_file
 from strata_cli.base.options import ChatOptions, EngineOptions, ServerOptions, option_fields
@@ -126,6 +126,15 @@ def resolve(kind: type[Options], given: Mapping[str, Any]) -> Options:
     if isinstance(options, ServerOptions):
         _refuse_an_open_server(options)
     return options
+
+
+def misnamed_variables() -> Iterator[str]:
+    """A notice for each STRATA_ variable that seems meant for a setting. Others may be another program's."""
+    names = [field.name for kind in (EngineOptions, ServerOptions, ChatOptions) for field in option_fields(kind)]
+    for variable, value in sorted(os.environ.items()):
+        prefix, _, name = variable.lower().partition("_")
+        if prefix == "strata" and value and name not in names and (nearest := nearest_setting(name, names)):
+            yield f"The variable {variable} is no setting of Strata's.\nDid you mean STRATA_{nearest.upper()}?"
 
 
 def chosen(options: EngineOptions) -> dict[str, Any]:

@@ -17,9 +17,11 @@ from strata_cli.chat.prompt.tool_names import with_writable_names
 from strata_cli.engine.client import Engine
 from strata_cli.engine.types.request import Request
 from strata_cli.llama.parent.isolated import quantize
+from strata_cli.llama.parent.outlook import describe_outlook
 from strata_cli.llama.parent.sizing import best_size
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.roles import is_diffusion
+from strata_cli.planning.shortage import vram_shortage
 from strata_cli.planning.spec import ModelSpec, model_spec
 
 _MAX_TEMPLATE_BYTES = 2**20
@@ -27,7 +29,8 @@ _MAX_TEMPLATE_BYTES = 2**20
 
 def find_model(reference: str | None, options: EngineOptions, reporter: Reporter) -> ModelSpec:
     """Packs the model first if it has to."""
-    return model_spec(Packer(quantize, reporter, partial(best_size, options)).obtain(reference), options)
+    packer = Packer(quantize, reporter, partial(best_size, options), partial(describe_outlook, options))
+    return model_spec(packer.obtain(reference), options)
 
 
 def template_source(spec: ModelSpec, reporter: Reporter) -> str:
@@ -54,7 +57,7 @@ class ChatModel:
         info = self.engine.info
         try:
             self.prompter = Prompter(Template(source, info.bos_text, info.eos_text), info.special_tokens)
-            for notice in (*info.notices, *self.prompter.notices):
+            for notice in filter(None, (vram_shortage(spec, info.plan), *info.notices, *self.prompter.notices)):
                 reporter.notice(notice)
         except BaseException:
             self.engine.close()

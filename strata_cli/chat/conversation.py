@@ -10,6 +10,9 @@ from strata_cli.base.pictures import Picture
 from strata_cli.base.sampling import Sampling
 from strata_cli.engine.types.request import CacheScope
 
+MAX_TOOLS = 1024  # of a request
+TOOL_NAME = r"^[\w.:/-]{1,128}$"
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

@@ -16,9 +16,7 @@ from strata_cli.clients.registry import RunningServer, running_servers
 from strata_cli.clients.remote import LoadingWatch
 
 
-def start_in_background(
-    model: Path, engine: EngineOptions, server: ServerOptions, reporter: Reporter | None = None
-) -> RunningServer:
+def start_in_background(model: Path, engine: EngineOptions, server: ServerOptions, reporter: Reporter) -> RunningServer:
     """`model` is a pack's folder, or a file that has been packed. Returns once the server is ready for requests."""
     log = new_log()
     # Through the environment, where other users can't see the API key as they could on a command line.
@@ -34,11 +32,13 @@ def start_in_background(
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
     try:
-        with LoadingWatch(reporter or Reporter()) as watch:
+        with LoadingWatch(reporter) as watch:
             watch.show(f"Loading {model.name}", 0)
             while process.poll() is None:
                 running = next((each for each in running_servers(starting=True) if each.log == str(log)), None)
                 if running and not running.starting:
+                    if running.notices:
+                        reporter.notice(running.notices)
                     return running
                 if running:
                     watch.look(running)

@@ -44,6 +44,7 @@ class RunningServer:
     starting: bool = False  # until its first model has loaded, when the facts about that are filled in
     host: str = "127.0.0.1"  # the address that it listens on
     saves_conversations: bool = True  # false if it was started with --disk-cache-gib 0
+    notices: str = ""  # of its latest load, for the command that started it in the background
     version: str = strata_cli.__version__
 
     @property

@@ -2,58 +2,91 @@
 
 import http.client
 import json
-import select
 import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 from strata_cli.base.errors import ContextOverflowError, RequestError, StrataError
 from strata_cli.base.json_values import Json
-from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter, Update
-from strata_cli.base.sampling import Sampling, chosen_sampling, with_defaults
+from strata_cli.base.sampling import Sampling, with_defaults
 from strata_cli.chat.conversation import Turn
-from strata_cli.clients.registry import RunningServer, is_suspended, require_usable, running_servers, why_unusable
+from strata_cli.clients.address import NamedServer
+from strata_cli.clients.registry import RunningServer, is_suspended, require_usable, why_unusable
 from strata_cli.clients.wire import LOAD_ROUTE, STATUS_ROUTE, TURN_ROUTE, dump_turn, load_event
 from strata_cli.engine.types.events import Event, Finish, FinishReason
-from strata_cli.planning.spec import ModelSpec
 from strata_cli.sessions.responder import Replying
+
+Server = RunningServer | NamedServer
+AnyServer = TypeVar("AnyServer", RunningServer, NamedServer)
 
 _LOOK_SECONDS = 0.25
 _STATUS_SECONDS = 5
 _SUSPENDED_SECONDS = 3
 _SILENCE_SECONDS = 120  # a server that is at work on a reply sends a heartbeat every few seconds
-_NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_MAX_ANSWER_BYTES = 64 * 10**6
+NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
 
-def _connect(server: RunningServer, timeout: float | None) -> http.client.HTTPConnection:
+class UnknownPackError(RequestError):
+    """The server has no pack of that name."""
+
+
+def _connect(server: Server, timeout: float | None) -> http.client.HTTPConnection:
     """The standard library's client, because its socket can be shut from another thread, and it uses no proxy."""
-    return http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=timeout)
+    address = urlsplit(server.url)
+    kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+    return kind(address.netloc, timeout=timeout)
 
 
-def _why_silent(server: RunningServer) -> str:
-    return why_unusable(server) or (
-        f"The server at {server.url} has stopped answering.\n`strata status` shows whether it is still running."
+def _path(server: Server, route: str) -> str:
+    """Behind a reverse proxy, a server's address may have a path of its own."""
+    return urlsplit(server.url).path.rstrip("/") + route
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _require_usable(server: Server) -> None:
+    if isinstance(server, RunningServer):
+        require_usable(server)
+
+
+def _why_silent(server: Server) -> str:
+    reason = why_unusable(server) if isinstance(server, RunningServer) else ""
+    where = "" if isinstance(server, RunningServer) else " on its machine"
+    return reason or (
+        f"The server at {server.url} has stopped answering.\n`strata status`{where} shows whether it is still running."
     )
 
 
-def fetch_status(server: RunningServer, *, brief: bool = False) -> Json:
+def fetch(server: Server, route: str, posted: Json | None = None) -> tuple[int, bytes]:
+    """The status and the body, from a route that answers at once. Raises one of NETWORK_ERRORS."""
+    method, body = ("GET", None) if posted is None else ("POST", json.dumps(posted))
+    with closing(_connect(server, _STATUS_SECONDS)) as link:
+        link.request(method, _path(server, route), body, server.headers)
+        response = link.getresponse()
+        return response.status, response.read(_MAX_ANSWER_BYTES)
+
+
+def fetch_status(server: Server, *, brief: bool = False) -> Json:
     """`brief` leaves out the routing counts and the recent requests."""
-    require_usable(server)
+    _require_usable(server)
     try:
-        with closing(_connect(server, _STATUS_SECONDS)) as link:
-            link.request("GET", f"{STATUS_ROUTE}?brief" if brief else STATUS_ROUTE, headers=server.headers)
-            response = link.getresponse()
-            status: Json = json.load(response)
-    except (*_NETWORK_ERRORS, ValueError):
+        code, body = fetch(server, f"{STATUS_ROUTE}?brief" if brief else STATUS_ROUTE)
+        status: Json = json.loads(body)
+    except (*NETWORK_ERRORS, ValueError):
         raise StrataError(_why_silent(server)) from None
-    if response.status != 200:
-        raise StrataError(f"The server at {server.url} would not give its status: HTTP {response.status}.")
+    if code != 200:
+        raise StrataError(f"The server at {server.url} would not give its status: HTTP {code}.")
     return status
 
 
@@ -77,6 +110,7 @@ class LoadingWatch(ExitStack):
     def __init__(self, reporter: Reporter) -> None:
         super().__init__()
         self._reporter, self._looked_at = reporter, 0.0
+        self.answered_at = time.monotonic()
         self._shown: tuple[str, Update] | None = None
 
     def show(self, name: str, share: float | None) -> None:
@@ -85,7 +119,7 @@ class LoadingWatch(ExitStack):
             self._shown = name, self.enter_context(self._reporter.task(name, None if share is None else 1))
         self._shown[1](share or 0)
 
-    def look(self, server: RunningServer) -> None:
+    def look(self, server: Server) -> None:
         if time.monotonic() - self._looked_at < _LOOK_SECONDS:
             return
         self._looked_at = time.monotonic()
@@ -94,70 +128,93 @@ class LoadingWatch(ExitStack):
         except StrataError:
             self.show("Waiting for the server, which is not answering", None)
             return
+        self.answered_at = time.monotonic()
         if status["state"] == "loading" and status["tasks"]:
             self.show(status["tasks"][0]["name"], status["tasks"][0]["share"])
         elif not server.starting and (status["awaiting_model"] or status["state"] != "running"):
             self.show("Waiting for the server", None)
 
 
+def _await_response(server: Server, link: http.client.HTTPConnection, reporter: Reporter) -> http.client.HTTPResponse:
+    """Loading a model may take any time. A thread waits, since over TLS a socket is readable before any answer."""
+    connection = link.sock
+    connection.settimeout(None)
+    with futures.ThreadPoolExecutor(1) as pool, ExitStack() as on_failure, LoadingWatch(reporter) as watch:
+        on_failure.callback(_hang_up, connection)
+        answer = pool.submit(link.getresponse)
+        while not futures.wait([answer], _LOOK_SECONDS).done:
+            _require_usable(server)
+            watch.look(server)
+            # A machine that is switched off closes no connection.
+            if isinstance(server, NamedServer) and time.monotonic() - watch.answered_at > _SILENCE_SECONDS:
+                raise TimeoutError
+        response = answer.result()
+        on_failure.pop_all()
+    with suppress(OSError):  # it is closed already if the whole answer has been read
+        connection.settimeout(_SILENCE_SECONDS)
+    return response
+
+
 def _post(
-    server: RunningServer, link: http.client.HTTPConnection, route: str, body: bytes, reporter: Reporter
+    server: Server, link: http.client.HTTPConnection, route: str, body: bytes, reporter: Reporter
 ) -> tuple[socket.socket, http.client.HTTPResponse]:
     """Raises what the server refuses the request for. It answers only once it has the model loaded."""
-    require_usable(server)
+    _require_usable(server)
     with ExitStack() as on_failure:
         on_failure.callback(link.close)
         try:
-            link.request("POST", route, body, server.headers)
-            with LoadingWatch(reporter) as watch:
-                while not select.select([link.sock], [], [], _LOOK_SECONDS)[0]:
-                    require_usable(server)
-                    watch.look(server)
-            connection, response = link.sock, link.getresponse()
+            link.request("POST", _path(server, route), body, server.headers)
+            connection = link.sock
+            response = _await_response(server, link, reporter)
             refusal = json.load(response)["error"] if response.status != 200 else None
-        except (*_NETWORK_ERRORS, ValueError):
+            code, message = (refusal.get("code"), refusal["message"]) if refusal else (None, None)
+        except (*NETWORK_ERRORS, ValueError, LookupError, TypeError, AttributeError):  # a proxy's error has any shape
             raise StrataError(_why_silent(server)) from None
-        if refusal and refusal["code"] == "context_length_exceeded":
+        if refusal and code == "context_length_exceeded":
             raise ContextOverflowError(refusal["n_prompt_tokens"], refusal["n_ctx"])
         if refusal:
-            raise RequestError(refusal["message"])
+            raise (UnknownPackError if response.status == 404 else RequestError)(message)
         on_failure.pop_all()
     return connection, response
 
 
-def load_model(
-    server: RunningServer, name: str, context: int | None = None, reporter: Reporter | None = None
-) -> RunningServer:
-    """Returns once the server has that pack loaded, with at least that context."""
+def post_json(server: Server, route: str, body: Json, reporter: Reporter) -> Json:
+    """For a route that may first load a model, and then answers whole."""
     with closing(_connect(server, _SILENCE_SECONDS)) as link:
-        body = json.dumps({"model": name, "context": context}).encode()
-        _, response = _post(server, link, LOAD_ROUTE, body, reporter or Reporter())
-        return replace(server, **json.load(response), starting=False)
+        _, response = _post(server, link, route, json.dumps(body).encode(), reporter)
+        try:
+            answer: Json = json.load(response)
+        except (*NETWORK_ERRORS, ValueError):
+            raise StrataError(_why_silent(server)) from None
+    return answer
+
+
+def load_model(server: AnyServer, name: str, context: int | None = None, reporter: Reporter | None = None) -> AnyServer:
+    """Returns once the server has that pack loaded, with at least that context."""
+    facts = post_json(server, LOAD_ROUTE, {"model": name, "context": context}, reporter or Reporter())
+    return replace(server, **facts, starting=False)
 
 
 class _RemoteReply:
-    def __init__(self, server: RunningServer, turn: Turn, reporter: Reporter) -> None:
+    def __init__(self, server: Server, turn: Turn, reporter: Reporter) -> None:
         self._server, self._cancelled, self._link = server, False, _connect(server, _SILENCE_SECONDS)
         body = dump_turn(server.model, replace(turn, streamed=True))
         self._socket, self._response = _post(server, self._link, TURN_ROUTE, body, reporter)
 
-    def _hang_up_if_suspended(self, ended: threading.Event) -> None:
+    def _hang_up_if_suspended(self, server: RunningServer, ended: threading.Event) -> None:
         """A suspended server's socket stays open. One that is soon resumed, as by `bg`, keeps its reply."""
         was_suspended = False
         while not ended.wait(_SUSPENDED_SECONDS):
-            suspended = is_suspended(self._server)
+            suspended = is_suspended(server)
             if suspended and was_suspended:
-                self._hang_up()
+                _hang_up(self._socket)
             was_suspended = suspended
-
-    def _hang_up(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
 
     def __iter__(self) -> Iterator[Event]:
         ended = threading.Event()
-        threading.Thread(target=self._hang_up_if_suspended, args=(ended,), daemon=True).start()
-        with closing(self._link), suppress(*_NETWORK_ERRORS, ValueError), ExitStack() as cleanup:
+        if isinstance(self._server, RunningServer):
+            threading.Thread(target=self._hang_up_if_suspended, args=(self._server, ended), daemon=True).start()
+        with closing(self._link), suppress(*NETWORK_ERRORS, ValueError), ExitStack() as cleanup:
             cleanup.callback(ended.set)
             for line in self._response:
                 if line.startswith(b"data: "):  # the rest are heartbeats
@@ -172,7 +229,7 @@ class _RemoteReply:
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._hang_up()
+        _hang_up(self._socket)
 
     def __enter__(self) -> Self:
         return self
@@ -184,7 +241,7 @@ class _RemoteReply:
 class RemoteResponder:
     """Each request names its pack, so the replies stay that pack's if another client has the server switch."""
 
-    def __init__(self, server: RunningServer, sampling: Sampling) -> None:
+    def __init__(self, server: Server, sampling: Sampling) -> None:
         self._server, self._sampling = server, sampling
         self.name, self.context, self.sees_pictures = server.model, server.context, server.sees_pictures
 
@@ -195,16 +252,3 @@ class RemoteResponder:
 
     def close(self) -> None:
         """The server isn't this chat's to stop."""
-
-
-def attach(spec: ModelSpec, reporter: Reporter) -> RemoteResponder | None:
-    """To a server whose current model is this one, if there is one."""
-    servers = [server for server in running_servers(starting=True) if server.model == spec.name]
-    if not servers:
-        return None
-    server = next((each for each in servers if not why_unusable(each)), servers[0])
-    require_usable(server)  # it still holds the memory, so a second copy of the model may not fit
-    settings = "" if spec.options == EngineOptions() else " Its engine settings apply."
-    reporter.notice(f"Using the server at {server.url}, which has this model.{settings}")
-    ready = load_model(server, spec.name, None, reporter) if server.starting else server
-    return RemoteResponder(ready, chosen_sampling(spec.options))

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 from pydantic_core import to_json
 
 from strata_cli.base.json_values import Json
-from strata_cli.base.text import encodable_json
+from strata_cli.base.options import EngineOptions
+from strata_cli.base.text import encodable, encodable_json
 from strata_cli.chat.conversation import Turn
 from strata_cli.engine.types.events import Event
 
@@ -24,6 +25,17 @@ class TurnBody(BaseModel):
 
     model: str
     turn: Turn
+
+
+def model_changes(options: EngineOptions) -> dict[str, str]:
+    """The settings that change what a model answers, by their flags. A server's status has them."""
+    values = {
+        "--chat-template": options.chat_template,
+        "--mmproj": options.mmproj,
+        "--lora": options.lora,
+        "--rope-scale": options.rope_scale,
+    }
+    return {flag: encodable(str(value)) for flag, value in values.items() if value is not None}
 
 
 def dump_turn(model: str, turn: Turn) -> bytes:

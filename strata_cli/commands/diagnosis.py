@@ -27,11 +27,13 @@ from strata_cli.clients.registry import (
 from strata_cli.commands.features import describe_features
 from strata_cli.installer.hardware import SetupError, System, choose_accelerator
 from strata_cli.llama.parent.isolated import inspect_installation, provision_for, quantize
+from strata_cli.packs.idle_settings import idle_settings
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.packer import Packer
 from strata_cli.packs.store import Store
 from strata_cli.planning.machine import Installation, processor_name
 from strata_cli.planning.plan import describe_plan
+from strata_cli.planning.shortage import vram_shortage
 from strata_cli.planning.spec import model_spec
 
 _REBUILD = "Run ./setup.sh (START-HERE.bat on Windows) again."
@@ -65,6 +67,9 @@ def _settings() -> Iterator[Finding]:
                 yield Finding("Setting", f"{field.name} = {'(set)' if field.name == 'api_key' else value}")
     for pack, table in read_config().packs.items():
         yield Finding("Setting", f"{pack}: " + ", ".join(f"{key} = {value}" for key, value in table.items()))
+    for notice in idle_settings(Store()):
+        fact, _, fix = notice.partition("\n")
+        yield Finding("Setting", fact, fix)
 
 
 def _hardware(found: Installation) -> Iterator[Finding]:
@@ -109,7 +114,7 @@ def _model(reference: str | None, options: EngineOptions) -> Iterator[Finding]:
     types = sorted({tensor.type for tensor in spec.shards.tensors})
     yield Finding("Model", f"{pack.name}, {pack.manifest.architecture}, {format_size(pack.size)}, {' '.join(types)}")
     provision = provision_for(spec)
-    yield Finding("Plan", "\n".join(describe_plan(provision.plan)))
+    yield Finding("Plan", "\n".join(describe_plan(provision.plan)), vram_shortage(spec, provision.plan))
     features = describe_features(spec, provision, format_name_of(template_source(spec, Reporter())))
     yield Finding("It gets", "\n".join(f"{topic}: {fact}" for topic, fact in features.items()))
     if provision.head_problem:

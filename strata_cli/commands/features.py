@@ -42,6 +42,8 @@ def describe_features(spec: ModelSpec, provision: Provision, call_format: str) -
     if spec.shape.expert_bytes:
         features["Expert tiers"] = _tiers(provision)
     features |= {"Call format": call_format, "Drafting": _drafting(spec, plan)}
+    if spec.lora:
+        features["LoRA"] = f"{spec.lora.path.name}, at a scale of {spec.lora.scale:g}"
     if spec.options.kv != "f16" and not plan.rotates_kv:
         features["KV cache"] = f"{spec.options.kv} without llama.cpp's rotation, which this model's graph can't hold"
     return features

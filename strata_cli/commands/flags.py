@@ -9,15 +9,19 @@ from typing import Annotated, Any
 import typer
 
 from strata_cli.base.options import EngineOptions, ServerOptions, option_fields
+from strata_cli.commands.completion import model_names
 
 ModelArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[MODEL]",
         show_default=False,
-        help="A pack, a short name, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. Default: the last one used.",
+        autocompletion=model_names,
+        help="A pack, a short name, another tool's model, a .gguf file, a folder, org/repo[:QUANT] or a Hub URL. "
+        "Default: the last one used.",
     ),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
 PortOption = Annotated[int | None, typer.Option(metavar="N", help="Which server, if several are running.")]
 
 

@@ -11,9 +11,11 @@ import typer
 import strata_cli
 from strata_cli.base.errors import StrataError
 from strata_cli.base.text import printable
-from strata_cli.commands import bench, chat, connect, doctor, launch, models, monitor, pack, serve, servers
+from strata_cli.commands import bench, chat, completion, connect, doctor, launch, models, monitor, pack, serve, servers
+from strata_cli.commands.other_habits import HelpfulGroup
 
 app = typer.Typer(
+    cls=HelpfulGroup,
     help="Runs large mixture-of-experts GGUF models on an ordinary PC.",
     no_args_is_help=True,
     add_completion=False,
@@ -29,6 +31,7 @@ app.add_typer(models.app, name="models")
 app.command(cls=launch.LaunchCommand)(launch.launch)
 app.command()(connect.connect)
 app.command()(doctor.doctor)
+app.command()(completion.completion)
 
 
 def _show_version(asked: bool) -> None:

@@ -2,59 +2,35 @@ from typing import Annotated
 
 import typer
 
-app = typer.Typer(help="List, describe, verify and remove packs.", rich_markup_mode=None)
+from strata_cli.commands.completion import pack_names
+from strata_cli.commands.flags import JsonOption
+
+app = typer.Typer(help="List, describe, verify, rename and remove packs.", rich_markup_mode=None)
+
+_PackName = Annotated[str, typer.Argument(autocompletion=pack_names)]
 
 
 @app.callback(invoke_without_command=True)
-def _default(context: typer.Context) -> None:
+def _default(context: typer.Context, as_json: JsonOption = False) -> None:
     if context.invoked_subcommand is None:
-        list_packs()
+        list_packs(as_json)
+    elif as_json:
+        context.fail("--json is for the list of packs: `strata models --json`.")
 
 
 @app.command("list")
-def list_packs() -> None:
+def list_packs(as_json: JsonOption = False) -> None:
     """List the packs, and any unfinished downloads."""
-    from strata_cli.base.errors import StrataError
-    from strata_cli.base.text import format_size, printable
-    from strata_cli.commands.terminal import TerminalReporter, plain_console
-    from strata_cli.packs.moves import successor_of
-    from strata_cli.packs.store import Store
+    from strata_cli.commands.pack_list import print_packs
 
-    store, reporter, console = Store(), TerminalReporter(), plain_console()
-    headings, rows, problems = ("Name", "Size", "Architecture", "Source"), [], []
-    for name in store.names():
-        if successor := successor_of(name, store):
-            problems.append(f"The file of {name} has moved, and {successor} answers to its name.")
-            continue
-        try:
-            pack = store.require(name)
-            manifest = pack.manifest
-            kind = manifest.architecture if manifest.role == "chat" else f"{manifest.architecture} ({manifest.role})"
-            rows.append([printable(cell) for cell in (name, format_size(pack.size), kind, manifest.source)])
-            pack.paths("model")
-        except StrataError as error:
-            problems.append(str(error))
-    # The first three columns are never cut or folded. The source goes on a line of its own if there is no room for it.
-    widths = [max(len(row[column]) for row in (headings, *rows)) + 2 for column in range(3)]
-    if not rows:
-        print("There are no packs. `strata pack` suggests some.")
-    for *cells, source in [headings, *rows] if rows else []:
-        start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
-        if console.is_terminal and len(start + source) > console.width:
-            print(f"{start.rstrip()}\n  {source}")
-        else:
-            print(start + source)
-    for problem in problems:
-        reporter.notice(problem)
-    if unfinished := store.unfinished_downloads():
-        reporter.note(
-            f"Unfinished downloads: {', '.join(unfinished)}. Packing resumes one; `strata models clean` deletes them."
-        )
+    print_packs(as_json=as_json)
 
 
 @app.command()
 def show(
-    name: Annotated[str | None, typer.Argument(help="Default: the last one used.", show_default=False)] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="Default: the last one used.", show_default=False, autocompletion=pack_names)
+    ] = None,
 ) -> None:
     """Describe a pack, and how it would run on this machine."""
     from strata_cli.base.text import printable
@@ -65,7 +41,11 @@ def show(
 
 
 @app.command()
-def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.", show_default=False)] = None) -> None:
+def verify(
+    name: Annotated[
+        str | None, typer.Argument(help="Default: every pack.", show_default=False, autocompletion=pack_names)
+    ] = None,
+) -> None:
     """Check that a pack's files are all there and undamaged."""
     from strata_cli.base.errors import StrataError
     from strata_cli.commands.terminal import TerminalReporter
@@ -85,7 +65,27 @@ def verify(name: Annotated[str | None, typer.Argument(help="Default: every pack.
 
 
 @app.command()
-def remove(name: str) -> None:
+def rename(name: _PackName, new_name: str) -> None:
+    """Give a pack another name. Its source, and another tool's name for it, still mean it."""
+    from strata_cli.base.errors import StrataError
+    from strata_cli.clients.registry import running_servers
+    from strata_cli.commands.terminal import TerminalReporter
+    from strata_cli.packs.idle_settings import idle_tables
+    from strata_cli.packs.names import require_name
+    from strata_cli.packs.store import Store
+
+    store, reporter = Store(), TerminalReporter()
+    name = require_name(name, store)
+    for server in running_servers(starting=True):
+        if server.model == name:
+            raise StrataError(f"The server at {server.url} is running {name}.\nRun `strata stop` first.")
+    print(f"Renamed {name} to {store.rename(name, new_name, reporter).name}.")
+    for notice in idle_tables(store):
+        reporter.notice(notice)
+
+
+@app.command()
+def remove(name: _PackName) -> None:
     """Remove a pack, its cached conversations, and the files that Strata made for it. Your own files stay."""
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.engine.kv.deletion import forget_name, forget_pack
@@ -94,12 +94,12 @@ def remove(name: str) -> None:
 
     store, reporter = Store(), TerminalReporter()
     name = require_name(name, store)
-    earlier_name = next((pack.manifest.earlier_name for pack in store.readable() if pack.name == name), "")
+    manifest = next((pack.manifest for pack in store.readable() if pack.name == name), None)
     for path in store.remove(name, reporter):
         reporter.notice(f"Left {path}, which Strata didn't make, or which has been changed since.")
     forget_pack(name)
-    if earlier_name:  # its conversations were saved under that name
-        forget_name(earlier_name)
+    for earlier_name in filter(None, (manifest.earlier_name, *manifest.renamed_from) if manifest else ()):
+        forget_name(earlier_name)  # some of its conversations were saved under that name
     print(f"Removed {name}.")
 
 

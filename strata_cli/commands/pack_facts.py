@@ -13,9 +13,11 @@ from strata_cli.base.text import format_size
 from strata_cli.chat.chat_model import template_source
 from strata_cli.chat.prompt.prompter import format_name_of
 from strata_cli.llama.parent.isolated import measured_plan
+from strata_cli.packs.generation_config import NAME as GENERATION_CONFIG
 from strata_cli.packs.manifest import Pack
 from strata_cli.packs.names import require_answering_name
 from strata_cli.packs.store import Store
+from strata_cli.packs.tool_names import split_tool
 from strata_cli.planning.plan import describe_plan
 from strata_cli.planning.spec import ModelSpec, model_spec
 
@@ -66,8 +68,10 @@ def _format(spec: ModelSpec) -> str:
 
 
 def _sampling(pack: Pack, spec: ModelSpec) -> str:
+    tool, _ = split_tool(pack.manifest.source)
+    labels = {GENERATION_CONFIG: f"its parameters in {tool.label}"} if tool else {}
     return "\n".join(
-        ", ".join(f"{name} {value:g}" for name, value in values.items()) + f" ({source})"
+        ", ".join(f"{name} {value:g}" for name, value in values.items()) + f" ({labels.get(source, source)})"
         for source, values in sampling_sources(spec.options, spec.shards.header.metadata, pack.sampling).items()
     )
 
@@ -76,6 +80,8 @@ def describe_pack(pack: Pack) -> Iterator[tuple[str, str]]:
     """The plan comes last, since it takes a moment."""
     yield "Name", pack.name
     yield "Source", pack.manifest.source + (f" at {pack.manifest.revision[:12]}" if pack.manifest.revision else "")
+    if pack.manifest.tool_names:
+        yield "Answers to", ", ".join(pack.manifest.tool_names)
     yield "Files", "\n".join(str(pack.locate(file)) for file in pack.manifest.files)
     if pack.manifest.role != "chat":
         yield "Architecture", f"{pack.manifest.architecture}, for {pack.manifest.role}"

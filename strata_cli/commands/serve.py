@@ -34,7 +34,7 @@ def serve(
     server: ServerOptions,
     engine: EngineOptions,
 ) -> None:
-    """Serve a model, and any pack that a request names, on the OpenAI and Anthropic APIs."""
+    """Serve a model, and any pack that a request names, on the APIs of OpenAI, Anthropic, llama-server and Ollama."""
     from strata_cli.chat.chat_model import find_model
     from strata_cli.clients.background import start_in_background
     from strata_cli.commands.loading import start_model
@@ -48,7 +48,7 @@ def serve(
     with run.claim_port(server) as listener:
         spec = find_model(model, engine, reporter)
         file = path if model and (path := existing_path(model)) and path.is_file() else None
-        packs = PackSource(spec, engine, start_model, file)
+        packs = PackSource(spec, engine, server, start_model, file)
         if name := packs.file_name:
             reporter.notice(f"The file of the pack {name} is gone, so here {spec.name} answers to that name too.")
         if not background:

@@ -1,44 +1,64 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from strata_cli.commands.flags import PortOption
+from strata_cli.commands.flags import JsonOption, PortOption
 
 if TYPE_CHECKING:
     from strata_cli.clients.registry import RunningServer
 
+_OUTDATED = "must be restarted"
 
-def _describe(server: "RunningServer") -> list[str]:
+
+def _state(server: "RunningServer") -> tuple[str, list[str]]:
+    """In a word or two, and then what it is doing, or what to do about it."""
     from strata_cli.base.errors import StrataError
     from strata_cli.clients.registry import is_other_version, is_suspended, why_unusable
     from strata_cli.clients.remote import describe_state, fetch_status
 
     if is_other_version(server):
-        return ["state: must be restarted", *why_unusable(server).splitlines()]
-    log = f"log: {server.log}"
+        return _OUTDATED, why_unusable(server).splitlines()
     if is_suspended(server):
-        return ["state: suspended", *why_unusable(server).splitlines(), log]
+        return "suspended", why_unusable(server).splitlines()
     try:
         now = fetch_status(server, brief=True)
     except StrataError:
-        return ["state: not answering", log]
-    return [f"state: {describe_state(now)}", *(task["text"] for task in now["tasks"]), log]
+        return "not answering", []
+    return describe_state(now), [task["text"] for task in now["tasks"]]
 
 
-def status() -> None:
-    """Show the servers that are running, and what each is doing. Exits with 3 if there are none."""
+def _record(server: "RunningServer") -> dict[str, Any]:
+    state, details = _state(server)
+    facts = {"model": server.model, "url": server.url, "pid": server.pid}
+    context = None if server.starting else server.context
+    return facts | {"context": context, "state": state, "details": details, "log": server.log}
+
+
+def _print(server: "RunningServer") -> None:
     from strata_cli.base.text import printable
+
+    context = "" if server.starting else f", context {server.context:,} tokens"
+    print(printable(f"{server.model} at {server.url} (process {server.pid}{context})"), flush=True)
+    state, details = _state(server)
+    for line in (f"state: {state}", *details, *([] if state == _OUTDATED else [f"log: {server.log}"])):
+        print(printable(f"  {line}"))
+
+
+def status(as_json: JsonOption = False) -> None:
+    """Show the servers that are running, and what each is doing. Exits with 3 if there are none."""
     from strata_cli.clients.registry import refuse_if_any_is_hidden, running_servers
+    from strata_cli.commands.listing import print_json
 
     servers = running_servers(starting=True)
-    for server in servers:
-        context = "" if server.starting else f", context {server.context:,} tokens"
-        print(printable(f"{server.model} at {server.url} (process {server.pid}{context})"), flush=True)
-        for line in _describe(server):
-            print(printable(f"  {line}"))
+    if as_json:
+        print_json(servers=list(map(_record, servers)))
+    else:
+        for server in servers:
+            _print(server)
     refuse_if_any_is_hidden()
     if not servers:
-        print("No server is running.")
+        if not as_json:
+            print("No server is running.")
         raise typer.Exit(3)
 
 

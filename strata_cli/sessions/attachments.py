@@ -7,6 +7,12 @@ from strata_cli.base.pictures import Picture
 from strata_cli.base.text import encodable, format_size
 
 
+def fenced(text: str, language: str = "") -> str:
+    """In a Markdown fence that nothing in the text can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
 @dataclass(frozen=True)
 class Attachment:
     name: str  # empty for piped text, and for a picture that version 1 of chats.sqlite held
@@ -23,8 +29,7 @@ class Attachment:
         return f"{name} ({format_size(self.size)}{tokens})"
 
     def as_sent(self) -> str | Picture:
-        """A file's text goes under its name, in a fence that nothing in it can close."""
+        """A file's text goes under its name."""
         if isinstance(self.content, Picture) or not self.name:
             return self.content
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", self.content))])
-        return f"{encodable(self.name)}:\n{fence}\n{self.content}\n{fence}"
+        return f"{encodable(self.name)}:\n{fenced(self.content)}"

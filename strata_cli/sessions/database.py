@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.folders import data_folder
 from strata_cli.base.pictures import Picture
 from strata_cli.base.text import encodable
+from strata_cli.chat.conversation import ToolCall
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.sessions.attachments import Attachment
 from strata_cli.sessions.chats_file import explained, open_chats, wipe_deleted
@@ -35,17 +37,33 @@ class ChatSummary:
     updated: float
 
 
-def _parts(entry: Entry) -> Iterator[tuple[str, str, str | None, str | bytes]]:
-    """The entry's rows in the `parts` table, as (kind, name, folded, content)."""
+class _Part(NamedTuple):
+    kind: str
+    content: str | bytes
+    name: str = ""
+    call_id: str = ""
+
+    def row(self) -> tuple[str, str, str, str | None, str | bytes]:
+        """As (kind, name, call_id, folded, content)."""
+        content = encodable(self.content) if isinstance(self.content, str) else self.content
+        search_text = folded(content) if isinstance(content, str) and self.kind != "reasoning" else None
+        return self.kind, encodable(self.name), self.call_id, search_text, content
+
+
+def _parts(entry: Entry) -> Iterator[_Part]:
+    if entry.role == "tool":
+        yield _Part("tool_error" if entry.failed else "tool_result", entry.text, entry.tool, entry.call_id)
+        return
     if entry.reasoning:
-        yield "reasoning", "", None, encodable(entry.reasoning)
+        yield _Part("reasoning", entry.reasoning)
     for attachment in entry.attachments:
         if isinstance(attachment.content, Picture):
-            yield "picture", encodable(attachment.name), None, attachment.content.data
+            yield _Part("picture", attachment.content.data, attachment.name)
         else:
-            yield "document", encodable(attachment.name), folded(attachment.content), attachment.content
-    text = encodable(entry.text)
-    yield "text", "", folded(text), text
+            yield _Part("document", attachment.content, attachment.name)
+    yield _Part("text", entry.text)
+    for call in entry.calls:
+        yield _Part("tool_call", call.arguments, call.name, call.id)
 
 
 def _write_entry(database: sqlite3.Connection, chat_id: str, entry: Entry) -> None:
@@ -55,8 +73,8 @@ def _write_entry(database: sqlite3.Connection, chat_id: str, entry: Entry) -> No
         (chat_id, entry.number, entry.parent, entry.role, entry.model, entry.ending),
     ).lastrowid
     database.executemany(
-        "INSERT INTO parts (message, kind, name, folded, content) VALUES (?, ?, ?, ?, ?)",
-        [(message, *part) for part in _parts(entry)],
+        "INSERT INTO parts (message, kind, name, call_id, folded, content) VALUES (?, ?, ?, ?, ?, ?)",
+        [(message, *part.row()) for part in _parts(entry)],
     )
 
 
@@ -70,8 +88,8 @@ def _write_tree(database: sqlite3.Connection, chat_id: str, chat: Chat) -> None:
 
 def _read_tree(database: sqlite3.Connection, chat_id: str) -> dict[int, Entry]:
     tree: dict[int, Entry] = {}
-    for number, parent, role, model, ending, kind, name, content in database.execute(
-        "SELECT number, parent, role, model, ending, kind, name, content FROM messages"
+    for number, parent, role, model, ending, kind, name, call_id, content in database.execute(
+        "SELECT number, parent, role, model, ending, kind, name, call_id, content FROM messages"
         " JOIN parts ON message = messages.id WHERE chat = ? ORDER BY number, parts.id",
         (chat_id,),
     ):
@@ -88,6 +106,10 @@ def _read_tree(database: sqlite3.Connection, chat_id: str) -> dict[int, Entry]:
                 entry.attachments = [*entry.attachments, Attachment(name, content)]
             case "picture":
                 entry.attachments = [*entry.attachments, Attachment(name, Picture(content))]
+            case "tool_call":
+                entry.calls = [*entry.calls, ToolCall(name, content, call_id)]
+            case "tool_result" | "tool_error":
+                entry.text, entry.tool, entry.call_id, entry.failed = content, name, call_id, kind == "tool_error"
             case _:
                 raise StrataError(f"This chat has a {kind}, from a newer Strata.\nUpdate Strata to open it.")
     return tree
@@ -166,7 +188,7 @@ class ChatStore:
             rows = database.execute(
                 "SELECT id, title, model, updated FROM chats WHERE EXISTS"
                 " (SELECT 1 FROM messages JOIN parts ON message = messages.id"
-                " WHERE chat = chats.id AND kind IN ('text', 'document')"
+                " WHERE chat = chats.id AND kind NOT IN ('reasoning', 'picture')"
                 r" AND (ifnull(folded, content) LIKE :pattern ESCAPE '\' OR name LIKE :pattern ESCAPE '\'))"
                 " ORDER BY updated DESC LIMIT :most",
                 {"pattern": f"%{escaped}%", "most": most},

@@ -21,4 +21,4 @@ def describe_ending(reason: FinishReason | None) -> str:
 
 
 def is_whole(reason: FinishReason | None) -> bool:
-    return reason in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING)
+    return reason in (FinishReason.END_OF_TURN, FinishReason.STOP_STRING, FinishReason.TOOL_CALLS)

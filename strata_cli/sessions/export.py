@@ -1,12 +1,29 @@
 """A chat as a Markdown file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import write_atomically
 from strata_cli.base.text import encodable
+from strata_cli.sessions.attachments import fenced
 from strata_cli.sessions.endings import describe_ending, is_whole
-from strata_cli.sessions.saved_chat import Chat
+from strata_cli.sessions.saved_chat import Chat, Entry, headline
+
+
+def _sections(entry: Entry) -> Iterator[str]:
+    yield f"## {entry.author}{' (failed)' if entry.failed else ''}"
+    for attachment in entry.attachments:
+        sent = attachment.as_sent()
+        yield sent if isinstance(sent, str) else f"*({attachment.describe()}, not exported)*"
+    if entry.reasoning:
+        yield "\n".join(f"> {line}".rstrip() for line in entry.reasoning.split("\n"))
+    if entry.text:
+        yield fenced(entry.text) if entry.role == "tool" else entry.text
+    for call in entry.calls:
+        yield f"Calls {headline(call.name)}:\n{fenced(call.arguments, 'json')}"
+    if entry.role == "assistant" and not is_whole(entry.ending):
+        yield f"*({describe_ending(entry.ending)})*"
 
 
 def chat_markdown(chat: Chat) -> str:
@@ -14,15 +31,7 @@ def chat_markdown(chat: Chat) -> str:
     if chat.preferences.system:
         sections += ["## System", chat.preferences.system]
     for count, entry in enumerate(chat.entries, 1):
-        sections.append(f"## {entry.author}")
-        for attachment in entry.attachments:
-            sent = attachment.as_sent()
-            sections.append(sent if isinstance(sent, str) else f"*({attachment.describe()}, not exported)*")
-        if entry.reasoning:
-            sections.append("\n".join(f"> {line}".rstrip() for line in entry.reasoning.split("\n")))
-        sections.append(entry.text)
-        if entry.role == "assistant" and not is_whole(entry.ending):
-            sections.append(f"*({describe_ending(entry.ending)})*")
+        sections += _sections(entry)
         if count == chat.preferences.first_entry:
             sections.append(f"*({chat.preferences.describe_trim()})*")
     return encodable("\n\n".join(sections) + "\n")

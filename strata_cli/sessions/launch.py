@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from strata_cli.base.options import EngineOptions
+from strata_cli.packs.names import renamed_to
+from strata_cli.packs.store import Store
 from strata_cli.sessions.attachments import Attachment
 from strata_cli.sessions.database import ChatStore
 from strata_cli.sessions.preferences import Preferences
 from strata_cli.sessions.saved_chat import Chat
 from strata_cli.sessions.system_prompt import configured_system_prompt
+from strata_cli.sessions.tools.toolbox import ToolSettings
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,21 @@ class Launch:
     preferences: Mapping[str, Any] = field(default_factory=dict)  # that flags have set
     attachments: Sequence[Attachment] = ()
     resume: bool = False
+    tools: ToolSettings = ToolSettings()
+    server_packs: Sequence[str] | None = None  # with --server, in place of this machine's
+
+    def pack_names(self) -> Sequence[str]:
+        if self.server_packs is not None:
+            return self.server_packs
+        store = Store()
+        encoders = {pack.name for pack in store.readable() if pack.manifest.role != "chat"}
+        return [name for name in store.names() if name not in encoders]
+
+    def first_model(self, chat: Chat) -> str | None:
+        """None leaves the choice to whoever has the models."""
+        if self.model or chat.model in self.pack_names():
+            return self.model or chat.model
+        return renamed_to(chat.model, Store()) if self.server_packs is None else None
 
     def new_chat(self) -> Chat:
         system = "" if "system" in self.preferences else configured_system_prompt()
@@ -32,6 +50,7 @@ class Launch:
             tell("There is no saved chat to continue, so this is a new one.")
             return self.new_chat()
         chat.preferences = chat.preferences.changed(**self.preferences)
-        if not self.model and not chat.packed_model():
-            tell(f"This chat was with {chat.model}, which is no longer packed, so another model goes on with it.")
+        if not self.first_model(chat):
+            where = "no longer packed" if self.server_packs is None else "not on this server"
+            tell(f"This chat was with {chat.model}, which is {where}, so another model goes on with it.")
         return chat

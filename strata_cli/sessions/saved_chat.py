@@ -8,10 +8,10 @@ from typing import Literal
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.pictures import Picture
-from strata_cli.chat.conversation import Message, Turn
-from strata_cli.engine.types.events import Event, Finish, FinishReason, Reasoning, Text
+from strata_cli.base.text import format_size
+from strata_cli.chat.conversation import Message, Tool, ToolCall, Turn
+from strata_cli.engine.types.events import CallArguments, CallStart, Event, Finish, FinishReason, Reasoning, Text
 from strata_cli.engine.types.request import CacheScope
-from strata_cli.packs.store import Store
 from strata_cli.sessions.attachments import Attachment
 from strata_cli.sessions.preferences import Preferences
 
@@ -22,13 +22,18 @@ def new_chat_id() -> str:
     return uuid.uuid4().hex
 
 
-def headline(text: str) -> str:
-    return " ".join(text.lstrip()[:200].split())[:80]
+def headline(text: str, length: int = 80) -> str:
+    return " ".join(text.lstrip()[: length + 120].split())[:length]
+
+
+def describe_call(call: ToolCall) -> str:
+    """In a line or two."""
+    return f"{headline(call.name)} {headline(call.arguments, 200)}{'…' if len(call.arguments) > 200 else ''}"
 
 
 @dataclass(eq=False)
 class Entry:
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "tool"]
     text: str = ""
     reasoning: str = ""
     ending: FinishReason | None = None  # a reply has none while it is written, or if the program died meanwhile
@@ -36,10 +41,31 @@ class Entry:
     model: str = ""  # that wrote a reply. Chats that were saved in version 1 know it only for their last one.
     number: int = 0  # in its chat, from 1, in the order of writing; 0 until it joins one
     parent: int = 0  # the number of the entry that it follows; 0 for a first message
+    calls: Sequence[ToolCall] = ()  # that a reply wrote, whole or not
+    tool: str = ""  # of the call that a tool's entry answers
+    call_id: str = ""
+    failed: bool = False  # the call failed, was refused or was stopped, and the text says which
 
     @property
     def author(self) -> str:
+        if self.role == "tool":
+            return f"Tool {headline(self.tool)}"
         return "You" if self.role == "user" else self.model or _UNKNOWN_MODEL
+
+    @property
+    def runnable_calls(self) -> Sequence[ToolCall]:
+        """Those of a reply that was cut are shown, but never run or sent: it may have meant to write more."""
+        return self.calls if self.ending is FinishReason.TOOL_CALLS else ()
+
+    @property
+    def is_sent(self) -> bool:
+        return bool(self.text or self.attachments or self.runnable_calls or self.role == "tool")
+
+    def describe_result(self) -> str:
+        """A tool's entry in one line."""
+        if self.failed:
+            return f"{headline(self.tool)} failed: {headline(self.text, 300)}"
+        return f"{headline(self.tool)} returned {format_size(len(self.text.encode()))}: {headline(self.text, 50)}"
 
     def credit(self, model: str) -> None:
         """Records who writes this reply: "a", or "a, then b" if b continues it. Call it before the model starts."""
@@ -53,6 +79,11 @@ class Entry:
             self.text += event.text
         elif isinstance(event, Reasoning):
             self.reasoning += event.text
+        elif isinstance(event, CallStart):
+            self.calls = [*self.calls, ToolCall(event.name, "", f"call_{self.number}_{len(self.calls) + 1}")]
+        elif isinstance(event, CallArguments):
+            *earlier, call = self.calls
+            self.calls = [*earlier, replace(call, arguments=call.arguments + event.text)]
         elif isinstance(event, Finish):
             self.ending = event.reason
 
@@ -61,7 +92,15 @@ class Entry:
         parts = [*(attachment.as_sent() for attachment in self.attachments), self.text]
         pictures = [part for part in parts if isinstance(part, Picture)]
         text = "\n\n".join(part for part in parts if isinstance(part, str) and part)
-        return Message(self.role, [*pictures, text], self.reasoning)
+        return Message(self.role, [*pictures, text], self.reasoning, self.runnable_calls, self.call_id)
+
+
+def unanswered_calls(entries: Sequence[Entry]) -> Sequence[ToolCall]:
+    """The calls of the last reply that have no result yet, if only results follow it. They are run in order."""
+    for results, entry in enumerate(reversed(entries)):
+        if entry.role != "tool":
+            return entry.runnable_calls[results:]
+    return ()
 
 
 @dataclass
@@ -87,8 +126,10 @@ class Chat:
     def cache_ids(self) -> tuple[str, ...]:
         return (*self.former_ids, self.id)
 
-    def packed_model(self) -> str | None:
-        return self.model if self.model in Store().names() else None
+    @property
+    def is_amid_calls(self) -> bool:
+        """Whether it ends in a call or a result, which the model has yet to answer."""
+        return any(last.role == "tool" or last.runnable_calls for last in self.entries[-1:])
 
     def adopt(self, entries: list[Entry]) -> None:
         """Makes these the present version. The entries that they replace stay in the tree."""
@@ -106,7 +147,7 @@ class Chat:
         self.adopt(entries if entries[-1].role == "assistant" else [*entries, Entry("assistant")])
         reply = self.entries[-1]
         reply.credit(model)
-        reply.ending = None
+        reply.ending, reply.calls = None, ()  # a reply goes on from its text, so it writes a cut call again
         return reply
 
     def questions(self) -> list[Entry]:
@@ -142,17 +183,18 @@ class Chat:
             if len(children[entry.parent]) > 1:
                 break
 
-    def turn(self, entries: Sequence[Entry], *, is_saved: bool) -> Turn:
+    def turn(self, entries: Sequence[Entry], tools: Sequence[Tool], *, is_saved: bool) -> Turn:
         """If the last of `entries` is a reply, the turn continues it.
 
         A chat that is not saved can't be found and deleted, so it stays out of the prefix cache's files too.
         """
         wishes = self.preferences
-        sent = [entry for entry in entries[self.first_sent(entries) :] if entry.text or entry.attachments]
+        sent = [entry for entry in entries[self.first_sent(entries) :] if entry.is_sent]
         system = [Message("system", [wishes.system])] if wishes.system else []
         return Turn(
             messages=[*system, *(entry.message() for entry in sent)],
             continues=sent[-1].role == "assistant",
+            tools=tools,
             effort=wishes.effort,
             max_tokens=wishes.max_tokens,
             stops=wishes.stops,
@@ -161,6 +203,9 @@ class Chat:
         )
 
     def first_sent(self, entries: Sequence[Entry]) -> int:
-        """The index of the first entry to send. A trim never leaves out the question that is being answered."""
-        last_question = max((index for index, entry in enumerate(entries) if entry.role == "user"), default=0)
-        return min(self.preferences.first_entry, last_question)
+        """The index of the first entry to send.
+
+        It is a question, so a trim never parts a result from its call, nor leaves out what is being answered.
+        """
+        questions = [index for index, entry in enumerate(entries) if entry.role == "user"] or [0]
+        return next((index for index in questions if index >= self.preferences.first_entry), questions[-1])

@@ -11,7 +11,7 @@ is shown. A message is a list of parts, in the order of their ids:
     tool_call     the tool's    the call's      the arguments, as JSON
     tool_result   the tool's    the call's      text, in a message whose role is "tool"; tool_error if the call failed
 
-The chat has no tools, so it writes neither of the last two, and refuses to open a chat with a kind that it can't show.
+A chat with a part of any other kind is from a newer Strata, and is not opened.
 
 A search is SQLite's own LIKE, with no index that would hold a second copy of deleted text. LIKE ignores the case of
 ASCII letters only, so a part with other letters that have a case also has `folded`: its text in one case.

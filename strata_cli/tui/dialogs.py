@@ -129,6 +129,15 @@ class SearchChooser(_Chooser):
             self._list()
 
 
+def pack_chooser(url: str, packs: Sequence[str]) -> SearchChooser:
+    """Lists the packs of the server that --server names."""
+
+    def search(text: str, most: int) -> list[Choice]:
+        return [Choice(name, name, f"on {url}") for name in packs if text.strip().lower() in name.lower()][:most]
+
+    return SearchChooser("Choose a model", search)
+
+
 class ModelChooser(_Chooser):
     """Lists the packs and the catalogue, or else the sizes of one repository."""
 
@@ -141,7 +150,8 @@ class ModelChooser(_Chooser):
 
     def on_mount(self) -> None:
         for pack in () if self._sizes else self._packer.store.readable():
-            self._options.add_option(_option(pack.name, pack.name, f"packed, {format_size(pack.size)}"))
+            if pack.manifest.role == "chat":
+                self._options.add_option(_option(pack.name, pack.name, f"packed, {format_size(pack.size)}"))
         self._options.action_first()
         self._add_suggestions()
 

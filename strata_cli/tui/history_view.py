@@ -16,7 +16,7 @@ from textual.strip import Strip
 from strata_cli.sessions.saved_chat import Chat
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.message_lines import MessageLines
-from strata_cli.tui.messages import Note, ReplyView, UserView, View
+from strata_cli.tui.messages import Note, ReplyView, ResultView, UserView, View, view_of
 
 _KEPT_STRIPS = 256  # more than a screen has rows
 
@@ -54,17 +54,20 @@ class HistoryView(ScrollView, can_focus=False):
             self._draw()
 
     def on_click(self, event: events.Click) -> None:
-        """Folds or unfolds a user's message, or a reply's thinking, whose title is its first line."""
+        """Folds or unfolds a user's message, a result, a reply's calls, or its thinking, whose title is line one."""
         offset = event.get_content_offset(self)
         if not offset or self.scroll_offset.y + offset.y >= self._messages.height:
             return
         index, place = self._messages.locate(self.scroll_offset.y + offset.y)
         view = self.views[index]
-        if isinstance(view, UserView):
+        if isinstance(view, UserView | ResultView):
             view.unfolded, self._follows = not view.unfolded, False
             self.redraw(view)
-        elif place == 1:
+        elif isinstance(view, ReplyView) and place == 1 and view.entry.reasoning:
             self.toggle_thinking(view)
+        elif isinstance(view, ReplyView) and view.entry.calls:
+            view.shows_arguments, self._follows = not view.shows_arguments, False
+            self.redraw(view)
 
     def toggle_thinking(self, view: View | None) -> None:
         if isinstance(view, ReplyView):
@@ -88,8 +91,7 @@ class HistoryView(ScrollView, can_focus=False):
             kept_views += 1
             if view.entry:
                 kept_entries += 1
-        added = [UserView(entry) if entry.role == "user" else ReplyView(entry) for entry in entries[kept_entries:]]
-        self._replace_from(kept_views, added)
+        self._replace_from(kept_views, [view_of(entry) for entry in entries[kept_entries:]])
         self.remark_on(chat)
 
     def remark_on(self, chat: Chat) -> None:

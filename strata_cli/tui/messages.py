@@ -9,7 +9,7 @@ from rich.text import Text
 
 from strata_cli.base.text import printable
 from strata_cli.sessions.endings import describe_ending, is_whole
-from strata_cli.sessions.saved_chat import Entry
+from strata_cli.sessions.saved_chat import Entry, describe_call
 from strata_cli.tui.look import Line, Look
 from strata_cli.tui.markdown.streaming import StreamedMarkdown
 
@@ -80,6 +80,7 @@ class ReplyView(View):
     def __init__(self, entry: Entry) -> None:
         self.entry, self.live = entry, False
         self.unfolded: bool | None = None  # until the user chooses, the thinking shows only while it is being written
+        self.shows_arguments = False  # in full
         self._answer = StreamedMarkdown()
         self._thoughts: tuple[str, Look, list[Line]] | None = None
 
@@ -112,7 +113,33 @@ class ReplyView(View):
             if self.entry.text:
                 lines.append([])
         lines += self._answer.lines(self.entry.text, look)
+        for call in self.entry.calls:
+            text = f"▼ Calls {call.name} {call.arguments}" if self.shows_arguments else f"▶ Calls {describe_call(call)}"
+            is_cut = not self.live and not self.entry.runnable_calls
+            lines += _plain(f"{text} (not run)" if is_cut else text, look, look.accent)
         if not self.live and not is_whole(self.entry.ending):
             ending = describe_ending(self.entry.ending).capitalize()
             lines += _plain(f"{ending}. /continue goes on, /retry starts over.", look, look.warning)
         return lines
+
+
+class ResultView(View):
+    """What a tool returned. It is plain text, and never Markdown."""
+
+    entry: Entry
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.unfolded = False
+
+    def lines(self, look: Look) -> list[Line]:
+        style = look.warning if self.entry.failed else look.muted
+        if self.unfolded:
+            return _plain(f"▼ {self.entry.tool}\n{self.entry.text}", look, style)
+        return _plain(f"▶ {self.entry.describe_result()}", look, style)
+
+
+def view_of(entry: Entry) -> View:
+    if entry.role == "assistant":
+        return ReplyView(entry)
+    return UserView(entry) if entry.role == "user" else ResultView(entry)

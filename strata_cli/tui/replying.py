@@ -15,7 +15,7 @@ WAYS_TO_ROOM = "/trim leaves out the older half of the chat, /new starts afresh,
 
 async def follow_reply(
     pending: PendingReply, history: HistoryView, status: StatusLine, after_frame: Callable[[], None]
-) -> None:
+) -> Finish | None:
     """Streams the pending reply into the last reply that `history` shows, until it ends."""
     fetching = asyncio.ensure_future(in_thread(pending.fetch))
     view = history.last_reply()
@@ -35,7 +35,9 @@ async def follow_reply(
                 view.live = not isinstance(event, Finish)
         history.redraw(view)
         after_frame()
+    status.replying, status.task_shown = False, None
     if view.entry.ending is FinishReason.CONTEXT_FULL:
         history.note(f"The context is full, so the reply was cut.\n{WAYS_TO_ROOM}", problem=True)
     elif view.entry.ending is FinishReason.FAILED and status.finish:
         history.note(str(status.finish.detail), problem=True)
+    return status.finish

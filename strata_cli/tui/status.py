@@ -10,7 +10,7 @@ from textual.widgets import Static
 
 from strata_cli.base.progress import Reporter, TaskProgress, Update
 from strata_cli.base.text import printable
-from strata_cli.engine.types.events import Event, Finish, Progress, Reasoning, Started, Text
+from strata_cli.engine.types.events import CallArguments, Event, Finish, Progress, Reasoning, Started, Text
 from strata_cli.sessions.endings import describe_ending
 
 
@@ -102,7 +102,7 @@ class Meter:
             status.task_shown = TaskProgress.reading(event.prompt_tokens, event.cached_tokens)
         elif isinstance(event, Progress) and status.task_shown:
             status.task_shown.update(event.done)
-        elif isinstance(event, Text | Reasoning):
+        elif isinstance(event, Text | Reasoning | CallArguments):
             self._pieces, self._first_at = self._pieces + 1, self._first_at or time.monotonic()
             status.used, status.task_shown = status.used + 1, None
             if (seconds := time.monotonic() - self._first_at) > 0.5:

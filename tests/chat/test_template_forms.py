@@ -5,7 +5,10 @@ import json
 import pytest
 
 from strata_cli.base.errors import StrataError
-from strata_cli.chat.prompt.template import Template, template_in
+from strata_cli.chat.conversation import Message, Turn
+from strata_cli.chat.prompt.template import PLAIN_TEMPLATE, Template, template_in
+from tests.support.asking import MESSAGES, ask
+from tests.support.scripted import ScriptedModel
 from tests.support.tiny import CHATML
 
 PARTS = "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
@@ -41,3 +44,17 @@ def test_one_that_is_saved_in_json_is_taken_out():
     for saved in ({"model_max_length": 8}, {"chat_template": several[:1]}):
         with pytest.raises(StrataError, match="is JSON"):
             template_in(json.dumps(saved))
+
+
+def test_earlier_reasoning_becomes_a_block_only_for_a_template_that_needs_one(real_template):
+    history = [Message("user", ["Hi"]), Message("assistant", ["Hello"], "Hm."), Message("user", ["Well?"])]
+    for name, shown in (("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]Hm.[/THINK]Hello"), (None, "\nHello<")):
+        model = ScriptedModel("", template=real_template(name) if name else CHATML)
+        model.prepare(Turn(messages=history))
+        assert shown in model.engine.prompts[-1]
+
+
+@pytest.mark.parametrize("rest", ["\n\nUser: And then?", "\nUser: And then?"])
+def test_a_base_models_turn_ends_where_it_begins_the_users(rest):
+    reply = ask(MESSAGES, says=f"Paris.{rest}", template=PLAIN_TEMPLATE).reply
+    assert (reply["content"][0]["text"], reply["stop_reason"]) == ("Paris.", "end_turn")

@@ -10,6 +10,7 @@ import pytest
 import strata_cli
 from strata_cli import FinishReason, StrataError
 from tests.support.program import ROOT, eventually, fails, is_gone, serving, start, succeeds
+from tests.support.rpc_device import rpc_device
 from tests.support.tiny import CHAIN
 
 
@@ -105,6 +106,14 @@ def test_kernels_that_cannot_load_are_explained_and_done_without(tiny, tmp_path)
         and "strata_kernels.so" in result.stderr
         and "ggml's backend" in result.stderr
     )
+
+
+@pytest.mark.slow
+def test_a_gpu_with_no_room_is_mentioned(home, tiny):
+    with rpc_device() as (endpoint, _):
+        command = ("chat", tiny, "-p", "Hi", "--max-tokens", 1, "--rpc", endpoint)
+        assert "too little free VRAM" not in succeeds(*command).stderr
+        assert succeeds(*command, "--vram-reserve-mib", 10**8).stderr.count("RPC0 has too little free VRAM") == 1
 
 
 def test_help_imports_nothing_heavy():

@@ -5,6 +5,7 @@ import pytest
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.pictures import Picture
+from strata_cli.chat.conversation import Message
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.sessions import schema
 from strata_cli.sessions.attachments import Attachment
@@ -33,6 +34,18 @@ INSERT INTO pictures VALUES ('one', 0, x'0304'), ('one', 0, x'0102');
 INSERT INTO entries VALUES ('gone', 0, 'user', replace(hex(zeroblob(9000)), '00', 'SECRET'), '', NULL);
 DELETE FROM entries WHERE chat = 'gone';
 PRAGMA user_version = 1;
+"""
+
+# As 0.2.0 wrote a chat with attachments and two versions.
+VERSION_2_ROWS = """
+INSERT INTO chats VALUES ('two', 'Hi', 'b', '{"system": "Be brief.", "effort": null, "temperature": null, "top_p": null,
+    "top_k": null, "min_p": null, "repeat_penalty": null, "seed": null, "max_tokens": null, "stops": [],
+    "first_entry": 0}', 1.0, 2, '[]', 3);
+INSERT INTO messages VALUES (1, 'two', 1, 0, 'user', '', NULL), (2, 'two', 2, 1, 'assistant', 'a', 'end_of_turn'),
+    (3, 'two', 3, 1, 'assistant', 'b', 'end_of_turn');
+INSERT INTO parts (message, kind, name, content) VALUES (1, 'document', 'a.txt', 'alpha'),
+    (1, 'picture', 'a.png', x'01'), (1, 'text', '', 'Hi'), (2, 'text', '', 'First'), (3, 'reasoning', '', 'Hm'),
+    (3, 'text', '', 'Second');
 """
 
 
@@ -68,6 +81,18 @@ def test_chats_saved_in_version_1_open_whole_and_what_was_deleted_goes(home):
         chat.adopt([*chat.entries, Entry("user", "More")])
         store.save(chat)
         assert len(store.load("one").entries) == 5
+
+
+def test_chats_saved_in_version_2_open_whole(home):
+    ChatStore().close()
+    write_database(home / "chats.sqlite", VERSION_2_ROWS)
+    with closing(ChatStore()) as store:
+        chat = store.latest()
+    assert [last.text for last in chat.versions()] == ["First", "Second"] and chat.preferences.system == "Be brief."
+    assert [(entry.author, entry.message()) for entry in chat.entries] == [
+        ("You", Message("user", [Picture(b"\x01"), "a.txt:\n```\nalpha\n```\n\nHi"])),
+        ("b", Message("assistant", ["Second"], "Hm")),
+    ]
 
 
 def test_a_migration_that_fails_leaves_version_1_as_it_was(home, monkeypatch):

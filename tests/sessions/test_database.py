@@ -98,9 +98,7 @@ def test_a_chat_that_was_deleted_elsewhere_is_not_saved_again(store):
 def test_a_chat_with_a_kind_of_part_that_is_not_known_is_refused(store, home):
     store.save(Chat("m", entries=[Entry("user", "Start")]))
     with closing(sqlite3.connect(home / "chats.sqlite")) as database, database:
-        database.execute(
-            "INSERT INTO parts (message, kind, name, call_id, content) VALUES (1, 'tool_call', 'f', 1, '{}')"
-        )
+        database.execute("INSERT INTO parts (message, kind, name, call_id, content) VALUES (1, 'sound', 'f', 1, '{}')")
     with pytest.raises(StrataError, match="newer Strata"):
         store.latest()
 

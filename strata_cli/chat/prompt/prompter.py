@@ -1,6 +1,6 @@
 """Turns a conversation into a request for the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -49,6 +49,14 @@ def _wants_thinking(turn: Turn) -> bool | None:
     return True if turn.effort or turn.thinking_budget else None
 
 
+def _turn_ends(template: Template, special_tokens: Iterable[str]) -> tuple[str, ...]:
+    """A plain template, such as a base model's, has no token to end a turn. There the user's next heading ends it."""
+    between = template.between_turns
+    if not between.strip() or any(token in between for token in special_tokens if token.strip()):
+        return ()
+    return (between.rstrip(), "\n" + between.strip()) if between.startswith("\n") else ()
+
+
 def format_name_of(source: str) -> str:
     """How a model with this chat template writes its reasoning and calls."""
     try:
@@ -68,6 +76,11 @@ class Prompter:
         self._escaper = Escaper({*special_tokens, *tags, RESULT_OPEN, RESULT_CLOSE})
         self._history = MessageWriter(template, self.format, self._escaper)
         self._opener = Opener(self.format, template.first_prompt(self._switches(think=True)))
+        self._turn_ends = _turn_ends(template, special_tokens)
+
+    def as_text(self, text: str) -> list[PromptPart]:
+        """A user's text for a prompt that has no template. Nothing in it becomes a special token."""
+        return self._escaper.parts(self._escaper.guard(text), ())
 
     def _switches(self, *, think: bool) -> dict[str, Any]:
         thoughts = self.format.thoughts
@@ -140,6 +153,7 @@ class Prompter:
             max_tokens=turn.max_tokens,
             min_tokens=turn.min_tokens,
             stops=turn.stops,
+            turn_ends=() if constrained or turn.ignore_eos else self._turn_ends,
             stop_tokens=turn.stop_tokens,
             sampling=turn.sampling,
             ignore_eos=turn.ignore_eos and not constrained,

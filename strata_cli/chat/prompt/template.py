@@ -18,6 +18,7 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MOST_CHARACTERS = 64 * 2**20
 
 _USER: Json = {"role": "user", "content": "probe-user"}
@@ -60,6 +61,15 @@ def _with_parts(messages: list[Json], roles: set[str]) -> list[Json]:
     ]
 
 
+def _with_thinking_block(message: Json) -> Json:
+    """Gives a message's reasoning as the first part of its content."""
+    if not message.get("reasoning_content"):
+        return message
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [{"type": "thinking", "thinking": message["reasoning_content"]}, *parts]}
+
+
 def template_in(text: str) -> str:
     """The text itself, or the template that it holds if it is a chat_template.json or a tokenizer_config.json."""
     saved = parse_json(text)
@@ -90,10 +100,19 @@ class Template:
                 "The chat template is empty.\nPass a working one with --chat-template, or leave that out."
             )
         self._roles_with_parts: set[str] = set()
+        self._takes_thinking_blocks = False
         if self._needs_parts([_USER], "user"):  # as some vision models' templates do
             self._roles_with_parts.add("user")
             histories = {"system": [_SYSTEM, _USER], "assistant": [_USER, _ASSISTANT, _USER], "tool": _ROUND_TRIP}
             self._roles_with_parts |= {role for role, history in histories.items() if self._needs_parts(history, role)}
+        self._takes_thinking_blocks = self._needs_thinking_blocks()
+
+    def _needs_thinking_blocks(self) -> bool:
+        """Whether earlier reasoning is shown only if it is a part of the content, as in Ministral's template."""
+        thought = _ASSISTANT | dict.fromkeys(REASONING_KEYS, "probe-thought")
+        as_field, as_block = (self._try([_USER, each]) for each in (thought, _with_thinking_block(thought)))
+        is_printed_raw = "'type'" in as_block or '"type"' in as_block
+        return "probe-thought" not in as_field and "probe-thought" in as_block and not is_printed_raw
 
     def _needs_parts(self, history: list[Json], role: str) -> bool:
         """Whether the role's text is shown only if it is given as a list of parts."""
@@ -115,6 +134,8 @@ class Template:
     def render(self, messages: list[Json], arguments: Mapping[str, Any]) -> str:
         if self._roles_with_parts:
             messages = _with_parts(messages, self._roles_with_parts)
+        if self._takes_thinking_blocks:
+            messages = list(map(_with_thinking_block, messages))
         pieces, size = [], 0
         try:
             for piece in self._template.generate({**arguments, "messages": messages, "add_generation_prompt": True}):
@@ -191,6 +212,13 @@ class Template:
     @cached_property
     def takes_empty_answer(self) -> bool:
         return bool(self._try([_USER, _ASSISTANT | {"content": ""}, _USER]))
+
+    @cached_property
+    def between_turns(self) -> str:
+        """What it writes after an answer and before the user's next words."""
+        text = self._try([_USER, _ASSISTANT, {"role": "user", "content": "probe-next"}])
+        between, found, _ = text.partition("probe-assistant")[2].partition("probe-next")
+        return between if found else ""
 
     def first_prompt(self, arguments: Mapping[str, Any]) -> str:
         return self._try([_USER], **arguments)

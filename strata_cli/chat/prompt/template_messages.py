@@ -13,13 +13,12 @@ from strata_cli.chat.markup.values import dump
 from strata_cli.chat.prompt.escaping import Escaper
 from strata_cli.chat.prompt.pairing import paired
 from strata_cli.chat.prompt.plain_schemas import hides_parameters, plain_schema
-from strata_cli.chat.prompt.template import Template
+from strata_cli.chat.prompt.template import REASONING_KEYS, Template
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 # It changes with every request, and would void the prefix cache.
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def _without_billing_header(parts: Sequence[str | Picture]) -> Iterator[str | Picture]:
@@ -38,7 +37,7 @@ def _arguments(call: ToolCall) -> Json:
 
 def _assistant(content: str, reasoning: str, calls: Sequence[Json] = ()) -> Json:
     entry: Json = {"role": "assistant", "content": content, "reasoning_content": ""}
-    entry |= dict.fromkeys(_REASONING_KEYS if reasoning else (), reasoning)
+    entry |= dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
     return entry | ({"tool_calls": list(calls)} if calls else {})
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import plistlib
-import re
 import sys
 import tomllib
 from collections.abc import Iterable
@@ -13,12 +12,9 @@ from xml.parsers.expat import ExpatError
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.files import read_text
-from strata_cli.base.json_values import MAX_NESTING, Json, nesting
+from strata_cli.base.json_values import MAX_NESTING, Json, as_strict_json, nesting
 
 _MAX_BYTES = 10 * 10**6
-_STRING = r'("(?:[^"\\]|\\.)*"?)'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
 
 
 def _unreadable(source: object, reason: object) -> StrataError:
@@ -27,8 +23,7 @@ def _unreadable(source: object, reason: object) -> StrataError:
 
 def parse_json(text: str, source: object) -> Json:
     """Takes comments and trailing commas, as the agents do."""
-    plain = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    plain = _TRAILING_COMMA.sub(lambda match: match[1] or "", plain)
+    plain = as_strict_json(text)
     too_deep = _unreadable(source, f"they nest deeper than {MAX_NESTING} levels")
     try:
         settings = json.loads(plain) if plain.strip() else {}

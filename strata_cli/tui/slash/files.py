@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from strata_cli.tui.app import ChatApp
 
 
-def _paths(start: str) -> list[str]:
+def _paths(_: "ChatApp", start: str) -> list[str]:
     full = os.path.expanduser(start)
     found = sorted(glob.glob(glob.escape(full) + "*")) if "\0" not in full else []
     return [start + path[len(full) :] + (os.sep if os.path.isdir(path) else "") for path in found[:200]]

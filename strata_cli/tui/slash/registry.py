@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from strata_cli.tui.app import ChatApp
 
 Action = Callable[["ChatApp", str], Awaitable[str | None]]
+Choices = Callable[["ChatApp", str], Iterable[str]]  # is given the start of the argument
 
 KEYS = """\
 Enter sends; Ctrl+J adds a line; Up and Down recall what you sent; Tab completes.
-Esc stops a reply; PageUp and PageDown scroll; Ctrl+T shows the thinking; Ctrl+Q quits.
+Esc stops a reply or tool; PageUp and PageDown scroll; Ctrl+T shows the thinking; Ctrl+Q quits.
 To send a message that starts with a slash, start it with two."""
 
 
@@ -25,7 +26,7 @@ class Command:
     usage: str
     help: str
     action: Action
-    choices: Callable[[str], Iterable[str]]
+    choices: Choices
     needs_idle: bool
 
 
@@ -33,7 +34,7 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(
-    name: str, usage: str = "", choices: Callable[[str], Iterable[str]] = lambda _: (), *, needs_idle: bool = False
+    name: str, usage: str = "", choices: Choices = lambda *_: (), *, needs_idle: bool = False
 ) -> Callable[[Action], Action]:
     def register(action: Action) -> Action:
         COMMANDS[name] = Command(name, usage, action.__doc__ or "", action, choices, needs_idle)
@@ -55,17 +56,17 @@ def find_command(text: str) -> tuple[Command, str]:
     raise StrataError(f"There is no command /{name}. Did you mean /{nearest}? /help lists them.")
 
 
-def completions(text: str) -> list[str]:
+def completions(app: "ChatApp", text: str) -> list[str]:
     if not is_command(text):
         return []
     name, space, argument = text[1:].partition(" ")
     if not space:
         return [f"/{each} " for each in COMMANDS if each.startswith(name)]
-    choices = COMMANDS[name].choices(argument) if name in COMMANDS else ()
+    choices = COMMANDS[name].choices(app, argument) if name in COMMANDS else ()
     return [f"/{name} {choice}" for choice in choices if choice.startswith(argument)]
 
 
-def hints(text: str) -> list[str]:
+def hints(app: "ChatApp", text: str) -> list[str]:
     """What to show under a command that is being typed."""
     if not is_command(text):
         return []
@@ -74,7 +75,7 @@ def hints(text: str) -> list[str]:
     if len(fitting) > 6:
         return ["  ".join(f"/{each.name}" for each in fitting)]
     lines = [f"/{each.name} {each.usage}".ljust(24) + each.help for each in fitting]
-    if space and (choices := completions(text)[:12]):
+    if space and (choices := completions(app, text)[:12]):
         lines.append("  ".join(choice.partition(" ")[2] for choice in choices))
     return lines
 
@@ -82,4 +83,4 @@ def hints(text: str) -> list[str]:
 @command("help")
 async def _help(app: "ChatApp", _: str) -> str:
     """List the commands and keys."""
-    return "\n".join([*(f"/{each.name} {each.usage}".ljust(22) + each.help for each in COMMANDS.values()), "", KEYS])
+    return "\n".join([*(f"/{each.name} {each.usage}".ljust(24) + each.help for each in COMMANDS.values()), "", KEYS])

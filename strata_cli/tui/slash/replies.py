@@ -19,19 +19,20 @@ if TYPE_CHECKING:
 async def _retry(app: "ChatApp", _: str) -> None:
     """Answer the last message again. /versions has the earlier answers."""
     question, last = app.chat.questions()[-1], app.chat.entries[-1]
-    has_answer = last.text or last.reasoning
+    has_answer = last.text or last.reasoning or last.calls or last.parent != question.number
     app.answer(app.chat.path_to(question.number) if has_answer else app.chat.entries)
 
 
 @command("continue", needs_idle=True)
 async def _continue(app: "ChatApp", _: str) -> None:
-    """Go on with a reply that was cut."""
+    """Go on with a reply that was cut, or stopped among its calls."""
     if app.chat.questions():
         app.answer(app.chat.entries)
 
 
 def _holds(entry: Entry, text: str) -> bool:
-    return text.casefold() in entry.text.casefold()
+    texts = [entry.text, *(f"{call.name} {call.arguments}" for call in entry.calls)]
+    return any(text.casefold() in each.casefold() for each in texts)
 
 
 def _find_questions(chat: Chat, text: str, most: int) -> list[Choice]:
@@ -39,7 +40,7 @@ def _find_questions(chat: Chat, text: str, most: int) -> list[Choice]:
     return [Choice(str(place), headline(entry.text), f"/edit {place}") for place, entry in found[::-1][:most]]
 
 
-@command("edit", "[N|list|SEARCH]", lambda _: ["list"], needs_idle=True)
+@command("edit", "[N|list|SEARCH]", lambda *_: ["list"], needs_idle=True)
 async def _edit(app: "ChatApp", argument: str) -> str | None:
     """Change your last message, or an earlier one, and send it again."""
     questions = {str(place): entry for place, entry in enumerate(app.chat.questions(), 1)}
@@ -85,7 +86,7 @@ async def _versions(app: "ChatApp", argument: str) -> None:
         app.prefer(first_entry=chat.first_sent(chat.entries))
 
 
-@command("trim", "[off]", lambda _: ["off"], needs_idle=True)
+@command("trim", "[off]", lambda *_: ["off"], needs_idle=True)
 async def _trim(app: "ChatApp", argument: str) -> str:
     """Stop sending the older half of this chat, or send it all again."""
     if argument.lower() in ("off", "undo"):
@@ -101,7 +102,7 @@ async def _trim(app: "ChatApp", argument: str) -> str:
     return f"{app.chat.preferences.describe_trim()} They stay in the saved chat."
 
 
-@command("copy", "[code [N]]", lambda _: ["code"])
+@command("copy", "[code [N]]", lambda *_: ["code"])
 async def _copy(app: "ChatApp", argument: str) -> str:
     """Copy the last reply, or a code block in it."""
     text = next((entry.text for entry in reversed(app.chat.entries) if entry.role == "assistant" and entry.text), "")

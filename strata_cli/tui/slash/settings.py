@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from strata_cli.base.errors import StrataError
 from strata_cli.chat.conversation import EFFORTS
-from strata_cli.packs.store import Store
 from strata_cli.sessions.system_prompt import named_file, read_system_prompt
 from strata_cli.tui.slash.registry import command
 
@@ -23,10 +22,21 @@ _SAMPLING = {
 }
 
 
-@command("model", "[MODEL]", lambda _: Store().names(), needs_idle=True)
+@command("model", "[MODEL]", lambda app, _: app.launch.pack_names(), needs_idle=True)
 async def _model(app: "ChatApp", argument: str) -> None:
     """Switch to another model."""
     app.load_model(argument or None, choose=not argument)
+
+
+@command("tools", "[on|off]", lambda *_: ("on", "off"), needs_idle=True)
+async def _tools(app: "ChatApp", argument: str) -> str | None:
+    """List the tools, or start or stop their MCP servers."""
+    if not argument:
+        return app.toolbox.describe()
+    if argument.lower() not in ("on", "off"):
+        raise StrataError("Use /tools to list the tools, /tools on to start their servers afresh, or /tools off.")
+    await app.change_tools(app.toolbox.restart if argument.lower() == "on" else app.toolbox.stop)
+    return None
 
 
 @command("system", "[TEXT|FILE|off]")
@@ -42,7 +52,7 @@ async def _system(app: "ChatApp", argument: str) -> str:
     return f"System prompt: {app.chat.preferences.system or '(none)'}"
 
 
-@command("think", "[LEVEL]", lambda _: ("default", *EFFORTS))
+@command("think", "[LEVEL]", lambda *_: ("default", *EFFORTS))
 async def _think(app: "ChatApp", argument: str) -> str:
     """Show or set how hard the model thinks."""
     if level := argument.lower():
@@ -50,7 +60,7 @@ async def _think(app: "ChatApp", argument: str) -> str:
     return f"Thinking: {app.chat.preferences.effort or 'default'}"
 
 
-@command("set", "[NAME VALUE]", lambda _: (f"{name} " for name in _SAMPLING))
+@command("set", "[NAME VALUE]", lambda *_: (f"{name} " for name in _SAMPLING))
 async def _set(app: "ChatApp", argument: str) -> str:
     """Show or set sampling; 'default' resets one."""
     if argument:
@@ -73,7 +83,7 @@ async def _stop(app: "ChatApp", argument: str) -> str:
     return f"Stop strings: {json.dumps(app.chat.preferences.stops, ensure_ascii=False)}"
 
 
-@command("theme", "[dark|light]", lambda _: ("dark", "light"))
+@command("theme", "[dark|light]", lambda *_: ("dark", "light"))
 async def _theme(app: "ChatApp", argument: str) -> None:
     """Switch between the dark and the light theme."""
     dark = argument.lower() == "dark" if argument else not app.current_theme.dark
