@@ -17,6 +17,8 @@ from tests.support.program import succeeds
 from tests.support.tiny import write_tiny
 
 DOWNLOADS = {"safetensors", "llama_source"}  # the fixtures that need the network
+PLATFORMS = ("wine", "vulkan", "arm", "bare")
+PLATFORM_TESTS = Path(__file__).parent / "platforms"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
@@ -27,6 +29,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that are slow or download something")
+    parser.addoption("--on", choices=PLATFORMS, help="set up another platform here, and run only the tests of it")
+
+
+def pytest_configure(config):
+    if platform := config.getoption("on"):
+        config.args = [str(PLATFORM_TESTS / f"test_{platform}.py")]
+
+
+def pytest_ignore_collect(collection_path):
+    """They take long to set up, so only --on runs them: pytest ignores no file that it was given by name."""
+    return True if collection_path.parent == PLATFORM_TESTS else None
 
 
 def pytest_collection_modifyitems(config, items):
