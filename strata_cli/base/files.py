@@ -3,11 +3,52 @@
 import codecs
 import os
 import shutil
+import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.text import format_size
+
+Result = TypeVar("Result")
+
+_OPEN_FILES_ARE_HELD = sys.platform == "win32"
+_CHANGE_SECONDS = 3.0  # for a reader, a virus scanner or an indexer to close a file
+_OPEN_SECONDS = 0.2  # for another process to finish replacing or deleting one
+_RETRY_SECONDS = 0.01
+
+
+def patiently(action: Callable[[], Result], seconds: float = _CHANGE_SECONDS) -> Result:
+    """Runs something that renames, replaces or deletes a file or a folder, and on Windows tries again for a while.
+
+    Windows refuses those while anyone has the file open, with the same error as for a lack of permission. If it stays
+    open, as a loaded model's does, that PermissionError is raised in the end.
+    """
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except PermissionError:
+            if not _OPEN_FILES_ARE_HELD or time.monotonic() > deadline:
+                raise
+        time.sleep(_RETRY_SECONDS)
+
+
+def replace_file(source: Path, target: Path) -> None:
+    patiently(lambda: os.replace(source, target))
+
+
+def delete_file(path: Path) -> None:
+    """Does nothing if there is no such file."""
+    patiently(lambda: path.unlink(missing_ok=True))
+
+
+def open_to_read(path: Path) -> BinaryIO:
+    """For a file that another process may be replacing. Windows refuses to open it in that moment."""
+    return patiently(lambda: path.open("rb"), _OPEN_SECONDS)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -18,9 +59,9 @@ def write_atomically(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        replace_file(Path(temporary), path)
     except BaseException:
-        Path(temporary).unlink(missing_ok=True)
+        delete_file(Path(temporary))
         raise
 
 
@@ -35,7 +76,7 @@ def decode_text(data: bytes, what: str) -> str:
 
 def read_text(path: Path, limit: int) -> str:
     try:
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise StrataError(f"Can't read {path}: {error.strerror}. Check the path.") from None

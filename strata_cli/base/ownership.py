@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import write_atomically
+from strata_cli.base.files import delete_file, open_to_read, write_atomically
 
 # Is given the first 4 KiB of a file, and says whether Strata wrote it.
 Recogniser = Callable[[bytes], bool]
@@ -63,7 +63,7 @@ def is_own(path: Path, recognise: Recogniser) -> bool:
     if not is_plain_file(path):
         return False
     try:
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
             return recognise(file.read(_START_BYTES))
     except OSError:
         return False
@@ -80,7 +80,7 @@ def delete_own(path: Path, recognise: Recogniser) -> bool:
     """Returns whether the file was Strata's."""
     if not is_own(path, recognise):
         return False
-    path.unlink(missing_ok=True)
+    delete_file(path)
     return True
 
 

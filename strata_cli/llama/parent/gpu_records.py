@@ -13,7 +13,7 @@ from filelock import FileLock
 
 import strata_cli
 from strata_cli.base.child import KILLED
-from strata_cli.base.files import write_atomically
+from strata_cli.base.files import open_to_read, write_atomically
 from strata_cli.base.folders import data_folder
 from strata_cli.base.ownership import json_starting_with, lock_path, own_path
 from strata_cli.planning.machine import processor_name
@@ -68,8 +68,8 @@ def _path(name: str) -> Path:
 
 def _read(name: str) -> dict[str, Any] | None:
     """None if a newer Strata wrote the file. One that can't be read counts as empty: it can all be measured again."""
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        stored = json.loads(_path(name).read_bytes())
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError), open_to_read(_path(name)) as file:
+        stored = json.load(file)
         return None if stored["format"] > _FORMAT else dict(stored["results"])
     return {}
 
