@@ -10,10 +10,27 @@ from pathlib import Path
 import httpx2
 import psutil
 
-from strata_cli.clients.registry import running_servers
+from strata_cli.clients.registry import running_servers, stop_server
 
 ROOT = Path(__file__).parents[2]
 STRATA = [sys.executable, "-P", "-m", "strata_cli"]
+
+# What a shell, and above all cmd.exe, would change or obey.
+AWKWARD_WORDS = [
+    *("plain", "", "two words", "a&echo>made", 'a" & echo>made & "b', '"', "a|b", "<in", "a^b", "(a)", "a=b,c;d"),
+    *("%PATH%", "100%", "%1", "!PATH!", "$HOME", "ends in\\", 'a\\"b', '{"key": "a & b"}', "café"),
+]
+
+
+def write_program(path, source):
+    """Makes Python's `source` a program of that name. On Windows it is a batch file, as those that npm installs are."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        path.with_suffix(".source").write_text(source, encoding="utf-8")
+        path.with_suffix(".cmd").write_text(f'@"{sys.executable}" "%~dp0{path.stem}.source" %*\n')
+    else:
+        path.write_text(f"#!{sys.executable}\n{source}", encoding="utf-8")
+        path.chmod(0o755)
 
 
 def strata(*arguments, stdin="", env=None, **options):
@@ -103,5 +120,8 @@ def serving(model, *arguments):
     finally:
         server.http.close()
         if not is_gone(server.record.pid):
-            psutil.Process(server.record.pid).terminate()
+            if sys.platform == "win32":  # where to terminate is to kill
+                stop_server(server.record)
+            else:
+                psutil.Process(server.record.pid).terminate()
             eventually(lambda: is_gone(server.record.pid))
