@@ -3,11 +3,15 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <thread>
 
 #include "cpu/job.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <emmintrin.h>
+#endif
+#ifdef _WIN32
+#include <windows.h>
 #endif
 
 namespace strata::cpu {
@@ -69,6 +73,20 @@ void wake_waiters() {
     if (sleepers.count == 0) return;
     const std::lock_guard lock(sleepers.mutex);
     sleepers.changed.notify_all();
+}
+
+void nap(std::chrono::microseconds duration) {
+#ifdef _WIN32
+    constexpr DWORD kHighResolution = 2;  // CREATE_WAITABLE_TIMER_HIGH_RESOLUTION, since Windows 10 version 1803
+    if (const HANDLE timer = CreateWaitableTimerExW(nullptr, nullptr, kHighResolution, TIMER_ALL_ACCESS)) {
+        LARGE_INTEGER due;
+        due.QuadPart = -10 * duration.count();  // in units of 100 ns. A negative time counts from now.
+        if (SetWaitableTimer(timer, &due, 0, nullptr, nullptr, FALSE)) WaitForSingleObject(timer, INFINITE);
+        CloseHandle(timer);
+        return;
+    }
+#endif
+    std::this_thread::sleep_for(duration);
 }
 
 }  // namespace strata::cpu

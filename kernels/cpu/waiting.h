@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 
 namespace strata::cpu {
@@ -22,5 +23,9 @@ void wait_for(const std::atomic<int>& value, int wanted);
 
 // Call it after giving a value the state that threads wait for, with sequentially consistent order.
 void wake_waiters();
+
+// Use it for any short sleep. On Windows, the standard library's lasts until the next tick of a 15.6 ms timer, and this
+// one ends within about half a millisecond of its time.
+void nap(std::chrono::microseconds duration);
 
 }  // namespace strata::cpu

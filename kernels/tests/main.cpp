@@ -1,11 +1,17 @@
 // kernel_tests LIBGGML kernels|tiers
-#include <dlfcn.h>
-
 #include "tests/support.h"
+
+#ifdef _WIN32
+#include <windows.h>
+static bool load(const char* path) { return LoadLibraryExA(path, nullptr, LOAD_WITH_ALTERED_SEARCH_PATH); }
+#else
+#include <dlfcn.h>
+static bool load(const char* path) { return dlopen(path, RTLD_NOW | RTLD_GLOBAL); }
+#endif
 
 int main(int count, char** arguments) {
     using namespace strata;
-    if (count != 3 || !dlopen(arguments[1], RTLD_NOW | RTLD_GLOBAL) || !ggml::host().problem.empty()) {
+    if (count != 3 || !load(arguments[1]) || !ggml::host().problem.empty()) {
         std::printf("usage: kernel_tests LIBGGML kernels|tiers\n%s\n", ggml::host().problem.c_str());
         return 2;
     }

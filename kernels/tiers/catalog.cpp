@@ -17,23 +17,42 @@ namespace strata::tiers {
 
 #ifdef _WIN32
 
+namespace {
+
+std::string describe(DWORD error) {
+    return error == ERROR_HANDLE_EOF ? "the file has been cut short" : "Windows error " + std::to_string(error);
+}
+
+}  // namespace
+
 File::File(const std::string& path, bool cached) : path_(path), is_cached_(cached) {
-    const DWORD flags = cached ? FILE_ATTRIBUTE_NORMAL : FILE_FLAG_NO_BUFFERING;
-    handle_ = intptr_t(CreateFileW(std::filesystem::u8path(path).c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr,
-                                   OPEN_EXISTING, flags, nullptr));
-    if (HANDLE(handle_) == INVALID_HANDLE_VALUE) throw std::runtime_error("can't open " + path);
+    // Windows performs the reads of a handle one at a time, unless it is overlapped.
+    const DWORD flags = FILE_FLAG_OVERLAPPED | (cached ? 0 : FILE_FLAG_NO_BUFFERING);
+    const std::filesystem::path name = std::filesystem::u8path(path);
+    const DWORD sharing = FILE_SHARE_READ | FILE_SHARE_WRITE;  // as llama.cpp opens it
+    handle_ = intptr_t(CreateFileW(name.c_str(), GENERIC_READ, sharing, nullptr, OPEN_EXISTING, flags, nullptr));
+    if (HANDLE(handle_) == INVALID_HANDLE_VALUE) {
+        const std::string reason = describe(GetLastError());
+        throw std::runtime_error("can't open " + path + ": " + reason);
+    }
 }
 
 File::~File() { CloseHandle(HANDLE(handle_)); }
 
 void File::read(uint8_t* destination, uint64_t offset, size_t size, size_t least) const {
-    OVERLAPPED place{};
-    place.Offset = DWORD(offset);
-    place.OffsetHigh = DWORD(offset >> 32);
+    const HANDLE file = HANDLE(handle_);
+    OVERLAPPED request{};
+    request.Offset = DWORD(offset);
+    request.OffsetHigh = DWORD(offset >> 32);
+    // Without an event of its own, the wait would end when any thread's read does.
+    request.hEvent = CreateEventW(nullptr, TRUE, FALSE, nullptr);
+    const bool has_begun = request.hEvent && (ReadFile(file, destination, DWORD(size), nullptr, &request) ||
+                                              GetLastError() == ERROR_IO_PENDING);
     DWORD done = 0;
-    if (!ReadFile(HANDLE(handle_), destination, DWORD(size), &done, &place) || done < least) {
-        throw std::runtime_error("can't read an expert from " + path_ + ": error " + std::to_string(GetLastError()));
-    }
+    DWORD error = has_begun && GetOverlappedResult(file, &request, &done, TRUE) ? ERROR_SUCCESS : GetLastError();
+    if (request.hEvent) CloseHandle(request.hEvent);
+    if (error == ERROR_SUCCESS && done < least) error = ERROR_HANDLE_EOF;
+    if (error != ERROR_SUCCESS) throw std::runtime_error("can't read an expert from " + path_ + ": " + describe(error));
 }
 
 #else

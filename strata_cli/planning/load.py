@@ -28,12 +28,12 @@ def read_usage() -> Usage:
     allowed = allowed_cpus()
     times = (each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in allowed)
     busy = sum(each.user + each.system + getattr(each, "nice", 0) for each in times)
-    return Usage(time.monotonic(), busy - time.process_time(), len(allowed))
+    return Usage(time.perf_counter(), busy - time.process_time(), len(allowed))
 
 
 class FreeCores:
     def __init__(
-        self, most: int, read: Callable[[], Usage] = read_usage, clock: Callable[[], float] = time.monotonic
+        self, most: int, read: Callable[[], Usage] = read_usage, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._most, self._read, self._clock = most, read, clock
         self._last, self._counts = read(), deque([most], maxlen=2)
