@@ -59,11 +59,13 @@ class Retention:
 
     def expire(self, store: PrefixStore) -> None:
         """A conversation leaves memory along with the disk, or the next save would bring it back."""
+        if disk := store.offloader.disk:
+            disk.retry_deletions()
         now = time.time()
         if abs(now - self._expired_at) < _EXPIRY_INTERVAL:  # the clock may have been set back
             return
         self._expired_at = now
         store.discard(lambda prefix: now - prefix.used_at > LIFETIME)
         expire_cache()
-        if disk := store.offloader.disk:
+        if disk:
             disk.forget_missing()

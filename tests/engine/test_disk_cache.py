@@ -64,6 +64,15 @@ def test_any_damage_is_noticed_and_the_file_dropped(folder, saved, caplog):
     assert dropped == len(places) + 3
 
 
+def test_a_file_that_is_open_when_it_is_dropped_goes_once_it_is_closed(folder, saved):
+    disk = disk_tier(folder, 10**6, rewinds=False)
+    with saved.open("rb"):
+        disk.delete(lambda _: True)
+        assert disk.wait(60)
+    disk.retry_deletions()
+    assert not saved.exists()
+
+
 def test_another_models_file_is_left_alone_unless_it_goes_by_this_ones_name(folder, saved, caplog):
     other = "b" * 32
     assert started(folder, other).ask(TALK).cached == 0 and saved.exists()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.files import delete_file
 from strata_cli.engine.kv.folder import (
     FINISHED,
     CacheFile,
@@ -78,9 +79,9 @@ def _delete_files(tombstone: Tombstone) -> int:
 def _delete(file: CacheFile) -> int:
     """Returns the bytes freed."""
     try:
-        file.path.unlink(missing_ok=True)
+        delete_file(file.path)
         if file.is_unfinished and (finished := describe_file(file.path.with_suffix(FINISHED))):
-            finished.path.unlink(missing_ok=True)  # it was finished after it was listed
+            delete_file(finished.path)  # it was finished after it was listed
     except PermissionError as error:
         if getattr(error, "winerror", None) != _WINDOWS_FILE_IN_USE:
             raise

@@ -3,12 +3,14 @@
 import logging
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from strata_cli.base.files import delete_file, replace_file
 from strata_cli.base.text import format_size
 from strata_cli.engine.kv import file_format
 from strata_cli.engine.kv.budget import DiskBudget
@@ -52,6 +54,7 @@ class DiskTier:
         self._entries: list[Saved] = []
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[None]] = []
+        self._undeleted: set[Path] = set()
         self._has_warned = False
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -80,7 +83,25 @@ class DiskTier:
 
     def drop(self, saved: Saved, reason: object) -> None:
         log.warning("Dropped the saved conversation %s: %s", saved.path, reason)
-        _delete(saved)
+        self._delete(saved)
+
+    def _delete(self, saved: Saved) -> None:
+        saved.lost = True
+        self._delete_or_postpone(saved.path)
+
+    def _delete_or_postpone(self, path: Path) -> None:
+        """Windows won't delete a file that is open or mapped, here or in another server, and a request can't wait."""
+        self._undeleted.discard(path)
+        with suppress(OSError):
+            try:
+                if describe_file(path):
+                    path.unlink()
+            except PermissionError:
+                self._undeleted.add(path)
+
+    def retry_deletions(self) -> None:
+        for path in self._undeleted.copy():  # the writing thread adds to it
+            self._delete_or_postpone(path)
 
     @contextmanager
     def _dropping_if_unreadable(self, saved: Saved) -> Iterator[None]:
@@ -89,13 +110,14 @@ class DiskTier:
         except FileNotFoundError:
             saved.lost = True
         except (OSError, DamagedFileError) as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the file's mapping, which would keep it on Windows
             self.drop(saved, error)
 
     def delete(self, is_deleted: Callable[[Owner], bool]) -> None:
         """Also stops any write of those conversations that is waiting or under way."""
         for saved in self._entries:
             if is_deleted(saved.prefix.owner):
-                _delete(saved)
+                self._delete(saved)
         self.forget_missing()
         self._writes.append(self._writer.submit(self._recount))
 
@@ -194,14 +216,14 @@ class DiskTier:
             )
             if has_room and self._write_file(saved, snapshot):
                 for old in superseded:
-                    _delete(old)
+                    self._delete(old)
                 self._budget.enforce(keeping=saved.path)
             else:
-                _delete(saved)
+                self._delete(saved)
         except OSError as error:
             if self._is_wanted(saved):  # or else a deletion has taken the file away
                 log.warning("Could not save a conversation of %s: %s", format_size(size), error.strerror)
-            _delete(saved)
+            self._delete(saved)
         finally:
             saved.unwritten = None
 
@@ -215,18 +237,11 @@ class DiskTier:
                 file_format.write(file, self._key, snapshot)
                 file.flush()
                 os.fsync(file.fileno())
-            unfinished.replace(saved.path)
+            replace_file(unfinished, saved.path)
         finally:
-            unfinished.unlink(missing_ok=True)
+            delete_file(unfinished)
         os.utime(saved.path, (saved.prefix.used_at, saved.prefix.used_at))
         return self._is_wanted(saved)
-
-
-def _delete(saved: Saved) -> None:
-    saved.lost = True
-    with suppress(OSError):
-        if describe_file(saved.path):
-            saved.path.unlink()
 
 
 def _continues(new: Prefix, old: Prefix) -> bool:
