@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import require_space
+from strata_cli.base.files import delete_file, require_space
 from strata_cli.base.progress import Reporter
 from strata_cli.packs.convert.checkpoint import Checkpoint, Json, parse_settings
 from strata_cli.packs.convert.converter import OutputPaths, convert, is_encoder, language_config
@@ -52,7 +52,7 @@ class _Convertible(Source):
         else:
             end_tokens = convert(checkpoint, self._name, OutputPaths(whole, projector), reporter)
             workshop.quantize(whole, model, QUANTS[self.quant][0], reporter)
-            whole.unlink()
+            delete_file(whole)
         made: dict[Role, Path] = {"model": model, "projector": projector}
         shards = open_shards(model)
         return Manifest(
@@ -133,7 +133,7 @@ class HubSafetensors(_Convertible):
         self._folder.claim(self._cached)
         for name, path in self._cached.items():
             link = self._folder.path / name
-            link.unlink(missing_ok=True)
+            delete_file(link)
             try:
                 link.symlink_to(path)
             except OSError:  # Windows needs a privilege for links

@@ -13,7 +13,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import require_space
+from strata_cli.base.files import delete_file, replace_file, require_space
 from strata_cli.base.progress import Reporter, Update
 from strata_cli.packs.digests import file_sha256
 from strata_cli.packs.hub import RemoteFile, Repository, with_retries
@@ -48,7 +48,7 @@ class _Transfer:
         if not (self._part.exists() and self._journal.exists()):
             return set()
         lines = self._journal.read_bytes().split(b"\n")[:-1]  # a last line without its end was cut by a kill
-        return {int(line) for line in lines if line.isdigit()}
+        return {int(line) for line in lines if line.strip().isdigit()}  # on Windows they end in \r\n
 
     def _missing(self) -> list[int]:
         return [start for start in range(0, self._file.size, RANGE_BYTES) if start not in self._done]
@@ -117,11 +117,11 @@ class _Transfer:
             with reporter.task(f"Downloading {name}", size, in_bytes=True) as update:
                 self._fetch_missing(update)
             if self._is_intact(reporter):
-                self._part.rename(self._target)
-                self._journal.unlink()
+                replace_file(self._part, self._target)
+                delete_file(self._journal)
                 return
-            self._journal.unlink()
-            self._part.unlink()
+            delete_file(self._journal)
+            delete_file(self._part)
             self._done.clear()
             if not last_try:
                 reporter.notice(f"{name} arrived damaged (its SHA-256 is wrong). Downloading it again.")

@@ -13,7 +13,7 @@ _HEADER_BYTES = 32 * 2**20  # room for the largest vocabulary that can be conver
 
 
 def _is_journal(start: bytes) -> bool:
-    *lines, cut = start.split(b"\n")
+    *lines, cut = start.replace(b"\r", b"").split(b"\n")
     are_offsets = all(line.isdigit() and int(line) % _RANGE_BYTES == 0 for line in lines)
     return are_offsets and (not cut or cut.isdigit())
 

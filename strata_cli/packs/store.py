@@ -2,14 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.files import delete_file, patiently
 from strata_cli.base.folders import data_folder
 from strata_cli.base.ownership import delete_own, is_plain_file, is_plain_folder, lock_path, make_folder
 from strata_cli.base.progress import Reporter
@@ -43,7 +46,12 @@ def check_name(name: str) -> str:
 
 
 def _is_in_place_since_packing(pack: Pack, path: Path) -> bool:
-    """`mv` and `cp -p` give a file an old modification time, but they can't keep its status change time old."""
+    """`mv` and `cp -p` give a file an old modification time, but they can't keep its status change time old.
+
+    Windows gives the time of creation in its place, which a move does keep. So nothing is known there.
+    """
+    if sys.platform == "win32":
+        return False
     return path.stat().st_ctime_ns <= (pack.folder / MANIFEST_NAME).stat().st_mtime_ns
 
 
@@ -85,10 +93,20 @@ def _amend(folder: Path, manifest: Manifest) -> None:
 
 def _move(folder: Path, place: Path) -> Path:
     try:
-        return folder.rename(place)
+        return patiently(lambda: folder.rename(place))
     except PermissionError:  # Windows won't move a folder whose files are open
         raise StrataError(
             f"Can't move {folder} to {place.name}.\nRun `strata stop`, close any chat that uses it, and try again."
+        ) from None
+
+
+def _delete_pack_file(path: Path, name: str) -> None:
+    try:
+        delete_file(path)
+    except PermissionError as error:  # Windows won't delete a file that is open or mapped
+        raise StrataError(
+            f"{name} was not removed, since {path} is in use or protected: {error.strerror}.\n"
+            "Run `strata stop`, close any chat that uses it, and try again."
         ) from None
 
 
@@ -132,7 +150,7 @@ class Store:
             if paths := leftover_conversion(staging):
                 deleted[staging.name] = sum(path.stat().st_size for path in paths)
                 for path in paths:
-                    path.unlink()
+                    delete_file(path)
                 with suppress(OSError):  # it holds other things too
                     staging.rmdir()
         return deleted
@@ -196,7 +214,7 @@ class Store:
             history.learn([name, *_names_of(manifest)])
         folder.claim([MANIFEST_NAME])
         manifest.save(folder.path)
-        place = folder.path.rename(self._packs / name)
+        place = patiently(lambda: folder.path.rename(self._packs / name))
         delete_own(place / INVENTORY_NAME, is_inventory)
         return Pack(place, manifest)
 
@@ -214,7 +232,7 @@ class Store:
             with changing_history(self._root) as history:
                 history.learn(_names_of(manifest))
             for name in added:
-                (folder.path / name).rename(earlier.folder / name)
+                patiently(partial((folder.path / name).rename, earlier.folder / name))
             folder.clear()
             manifest.save(earlier.folder)
             return Pack(earlier.folder, manifest)
@@ -269,10 +287,10 @@ class Store:
             with suppress(OSError), changing_history(self._root) as history:  # a full disk must not stop this
                 history.learn([folder.name, *sources])
             for path in (*made, folder / MANIFEST_NAME):  # in this order, so that a failure can be tried again
-                path.unlink(missing_ok=True)
+                _delete_pack_file(path, folder.name)
             delete_own(folder / PROFILE_NAME, is_profile)
             delete_own(folder / INVENTORY_NAME, is_inventory)
             left = sorted(folder.iterdir())
             if not left:
-                folder.rmdir()
+                patiently(folder.rmdir)
         return left

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from strata_cli.base.files import delete_file
 from strata_cli.base.ownership import (
     ForeignFileError,
     delete_own,
@@ -66,7 +67,7 @@ class WorkFolder:
     def link_in(self, name: str, file: Path) -> None:
         """Gives the folder a file that is elsewhere on the disk, with no copy where the file system allows that."""
         self.claim([name])
-        (self.path / name).unlink(missing_ok=True)
+        delete_file(self.path / name)
         try:
             (self.path / name).hardlink_to(file.resolve())
         except OSError:
@@ -80,7 +81,7 @@ class WorkFolder:
         for path in list(self.path.iterdir()):
             if path.name in names and (is_plain_file(path) or path.is_symlink()):  # Strata links to the Hub's cache
                 size += path.lstat().st_size
-                path.unlink()
+                delete_file(path)
         delete_own(self.path / INVENTORY_NAME, is_inventory)
         with suppress(OSError):  # the user has put something in it
             self.path.rmdir()

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import resource
 import shutil
 import signal
+import sys
 
 import gguf
 import pytest
@@ -74,12 +74,17 @@ def test_downloads_a_working_pack_and_gives_the_token_to_the_hub_alone(hub, home
     )
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", ["kill", "interrupt"])
 def test_resumes_after_a_kill_and_fetches_only_the_rest(hub, home, shards, how):
+    if how == "interrupt" and sys.platform == "win32":
+        pytest.skip("Windows has no signals between processes")
     hub.stall_after = 2 * RANGE_BYTES
     process = start("pack", SOURCE)
     eventually(lambda: sum(len(path.read_text().split()) for path in home.glob("downloads/*/*.done")) >= 2)
-    process.send_signal(how)
+    if how == "kill":
+        process.kill()
+    else:
+        process.send_signal(signal.SIGINT)
     assert "Traceback" not in process.communicate(timeout=10)[1]
     assert not list(home.glob("packs/*"))
     assert "maker--Small-GGUF" in succeeds("models").stderr
@@ -120,6 +125,7 @@ def test_a_full_disk_is_found_beforehand_or_reported_and_resumed(hub, home, shar
         patch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 10**6}))
         Packer(None, Reporter()).obtain(SOURCE)
     assert hub.sent == 0
+    resource = pytest.importorskip("resource", reason="Windows has no limit on the size of a process's files")
     limit = (RANGE_BYTES + 1000,) * 2
     assert "the download resumes" in fails(
         "pack", SOURCE, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)

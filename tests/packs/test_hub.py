@@ -56,6 +56,17 @@ def test_a_file_is_resolved_once_however_many_ranges_it_has(mock, tiny, monkeypa
     assert mock.resolved == 1 and mock.tokens["cdn"] == {None}
 
 
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_a_download_resumes_from_the_journal_of_any_system(mock, tiny, tmp_path, line_end):
+    repository, data = hub.open_repository(REPOSITORY, None, Reporter()), tiny.read_bytes()
+    folder = download.download_folder(tmp_path, repository, "Q8_0")
+    folder.claim(["small-Q8_0.gguf.part", "small-Q8_0.gguf.done"])
+    (folder.path / "small-Q8_0.gguf.part").write_bytes(data[: download.RANGE_BYTES])
+    (folder.path / "small-Q8_0.gguf.done").write_bytes(b"0" + line_end)
+    download.Download(repository, repository.files, folder).run(Reporter())
+    assert (folder.path / "small-Q8_0.gguf").read_bytes() == data and mock.sent == len(data) - download.RANGE_BYTES
+
+
 def test_an_expired_address_is_resolved_again(mock, tiny):
     source = Packer(None, Reporter()).find(REPOSITORY)
     source.headers()

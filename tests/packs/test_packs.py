@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -71,7 +72,10 @@ def test_ctrl_c_leaves_no_half_made_pack_and_no_process(home, safetensors, stage
 def checkpoint(safetensors, tmp_path):
     (folder := tmp_path / "copy").mkdir()
     for path in safetensors(SMOL).iterdir():
-        shutil.copyfile(path, folder / path.name) if path.suffix == ".json" else (folder / path.name).symlink_to(path)
+        if path.suffix == ".json" or sys.platform == "win32":  # where a link needs a privilege
+            shutil.copyfile(path, folder / path.name)
+        else:
+            (folder / path.name).symlink_to(path)
     return folder
 
 

@@ -176,7 +176,6 @@ def test_what_a_killed_process_left_is_cleaned_around_the_users_file(shelf, home
     assert os.listdir(home / "staging") == ["notes.txt"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a file has no status change time")
 def test_older_weights_moved_over_a_packs_own_are_left(shelf, tmp_path):
     model = shelf.pack(write_checkpoint(tmp_path / "tuned")).folder / "model.gguf"
     (mine := tmp_path / "mine.gguf").write_bytes(bytes(model.stat().st_size))  # a fine-tune has its base's size
@@ -184,6 +183,15 @@ def test_older_weights_moved_over_a_packs_own_are_left(shelf, tmp_path):
     time.sleep(0.05)  # file times advance in ticks
     mine.replace(model)
     assert shelf.store.remove("tuned-q8_0", shelf) == [model]
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere an open file can be deleted")
+def test_a_pack_in_use_stays_a_pack_until_its_weights_can_be_deleted(shelf, tmp_path):
+    pack = shelf.pack(write_checkpoint(tmp_path / "tuned"))
+    with (pack.folder / "model.gguf").open("rb"), pytest.raises(StrataError, match="strata stop"):
+        shelf.store.remove(pack.name, shelf)
+    assert shelf.store.require(pack.name).shards().tensors
+    assert shelf.store.remove(pack.name, shelf) == [] and not pack.folder.exists()
 
 
 def test_a_newer_stratas_pack_is_not_removed_in_part(shelf, tmp_path):

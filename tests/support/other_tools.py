@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 
 
 def write(path, data):
@@ -38,7 +39,7 @@ def hub_cache_file(cache, repository, commit, path, data, *, linked=True):
     folder = cache / f"models--{repository.replace('/', '--')}"
     write(folder / "refs/main", commit.encode())
     place = write(folder / "snapshots" / commit / path, data)
-    if linked:
+    if linked and sys.platform != "win32":
         blob = write(folder / "blobs" / hashlib.sha256(data).hexdigest(), data)
         place.unlink()
         place.symlink_to(os.path.relpath(blob, place.parent))
