@@ -17,7 +17,7 @@ from tests.support.program import succeeds
 from tests.support.tiny import write_tiny
 
 DOWNLOADS = {"safetensors", "llama_source"}  # the fixtures that need the network
-PLATFORMS = ("wine", "vulkan", "arm", "bare")
+PLATFORMS = ("wine", "vulkan", "arm", "cuda", "bare")
 PLATFORM_TESTS = Path(__file__).parent / "platforms"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)

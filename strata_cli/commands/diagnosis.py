@@ -3,9 +3,11 @@
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
+from pathlib import Path
 
 import strata_cli
 from strata_cli.base.config_file import read_config
@@ -25,7 +27,8 @@ from strata_cli.clients.registry import (
     why_unusable,
 )
 from strata_cli.commands.features import describe_features
-from strata_cli.installer.hardware import SetupError, System, choose_accelerator
+from strata_cli.installer.hardware import SetupError, System
+from strata_cli.installer.recipes import find_recipes
 from strata_cli.llama.parent.isolated import inspect_installation, provision_for, quantize
 from strata_cli.packs.idle_settings import idle_settings
 from strata_cli.packs.manifest import Pack
@@ -87,9 +90,11 @@ def _hardware(found: Installation) -> Iterator[Finding]:
 
 
 def _unused_gpu() -> Iterator[Finding]:
-    choice = choose_accelerator(System.current())
-    fix = choice.notice or (f"This machine could use {choice.name}. {_REBUILD}" if choice.name != "CPU" else "")
-    yield Finding("GPU", "none in use", fix)
+    recipes = [recipe for recipe in find_recipes(System.current(), Path(sys.prefix)) if recipe.backend != "CPU"]
+    steps = [recipe.obstacle for recipe in recipes if recipe.obstacle]
+    if best := next((recipe for recipe in recipes if not recipe.obstacle), None):
+        steps.insert(0, f"This machine might use {best.backend}. Run the set-up once with STRATA_GPU={best.wish}.")
+    yield Finding("GPU", "none in use", "\n".join(steps))
 
 
 def _storage() -> Iterator[Finding]:

@@ -18,6 +18,14 @@ _PROGRESS = re.compile(rb"^ *\[(?:(\d+)/(\d+)| *(\d+)%)\]", re.MULTILINE)  # as 
 _POLL_SECONDS = 0.2
 
 
+class StepError(SetupError):
+    def __init__(self, step: Step, log: Path) -> None:
+        self.step = step
+        last_lines = log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:]
+        quoted = "".join(f"  {line[:300]}\n" for line in last_lines)
+        super().__init__(f"{step.description}: failed.\n{quoted}Its whole output is in {log}.")
+
+
 def say(text: str, end: str = "\n") -> None:
     print("\r" + " " * _width() + "\r" + text if sys.stderr.isatty() else text, end=end, file=sys.stderr, flush=True)
 
@@ -46,17 +54,11 @@ class _Job:
             )
 
     def follow(self) -> bool:
-        """Takes in its latest output, and returns whether it is over. Raises SetupError if it has failed."""
+        """Takes in its latest output, and returns whether it is over. Raises StepError if it has failed."""
         status = self._process.poll()
         self._read_progress()
         if status and not self.step.optional:
-            last_lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:]
-            raise SetupError(
-                f"{self.step.description}: failed.\n"
-                + "".join(f"{line[:300]}\n" for line in last_lines)
-                + f"\nIts whole output is in {self._log}.\n"
-                "Check the network and the compiler. To build without the GPU, set STRATA_GPU=none."
-            )
+            raise StepError(self.step, self._log)
         if status == 0 and not self.step.optional:
             self._record.write_text(self.step.fingerprint)
         return status is not None

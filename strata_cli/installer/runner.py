@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from strata_cli.installer.hardware import SetupError, System, choose_accelerator, find_compiler
-from strata_cli.installer.jobs import run_steps, say
-from strata_cli.installer.steps import Step, environment_python, model_step, plan_steps
+from strata_cli.installer.attempts import Attempts
+from strata_cli.installer.hardware import SetupError, System
+from strata_cli.installer.jobs import StepError, say
 
 _VENV_ENTRIES = {"bin", "Scripts", "include", "Include", "lib", "Lib", "lib64", ".gitignore", "setup"}
+_SERVER_COMMANDS = (["stop"], ["status"], ["logs"])
 _VENV_PACKAGES = {"pip", "setuptools", "wheel"}
 _PYTHON_LINK = re.compile(r"python(3(\.\d+t?)?)?")
 _FINGERPRINT = re.compile(rb"([0-9a-f]{64})?")  # what a step's record holds. The environment's is empty.
@@ -40,7 +41,14 @@ def _refuse_foreign_environment(venv: Path) -> None:
 def _only_installer(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
-        if sys.platform != "win32":
+        if sys.platform == "win32":
+            import msvcrt
+
+            while True:
+                with suppress(OSError):  # it gives up after ten seconds
+                    msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+                    break
+        else:
             import fcntl
 
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -71,26 +79,15 @@ def _make_environment(root: Path, python: Path) -> None:
 
 def install(root: Path, system: System, extras: Sequence[str], arguments: Sequence[str] = ()) -> Path:
     """Returns the environment's Python. `arguments` are those that `strata` is about to be run with."""
-    records, python = root / ".venv" / "setup", environment_python(root, system)
-    gpu = choose_accelerator(system)
     _refuse_foreign_environment(root / ".venv")
-    with _only_installer(records):
-
-        def pending(steps: list[Step]) -> list[Step]:
-            done = {path.stem: path.read_text() for path in records.glob("*.done")} if python.exists() else {}
-            return [step for step in steps if done.get(step.name) != step.fingerprint]
-
-        if not pending(plan_steps(root, system, None, gpu, extras)):
-            return python
-        steps = plan_steps(root, system, find_compiler(system, gpu), gpu, extras)
-        if gpu.notice:
-            say(gpu.notice)
-        _make_environment(root, python)
-        steps = pending(steps)
-        if arguments and any(step.name == "llama.cpp" for step in steps):
-            steps.append(model_step(root, system, arguments))
-        run_steps(steps, records)
-    return python
+    attempts = Attempts(root, system, extras, arguments)
+    with _only_installer(attempts.records):
+        # These must work while a server runs, and on Windows it holds files that the set-up would replace.
+        minds_servers = arguments[:1] in _SERVER_COMMANDS and (attempts.records / "kernels.done").exists()
+        if not (minds_servers and attempts.python.exists()) and not attempts.is_up_to_date():
+            _make_environment(root, attempts.python)
+            attempts.run()
+    return attempts.python
 
 
 def main(root: Path, arguments: list[str]) -> int:
@@ -102,6 +99,9 @@ def main(root: Path, arguments: list[str]) -> int:
             signal.signal(number, signal.default_int_handler)  # so that the builds are stopped as well
     try:
         python = install(root, System.current(), extras, () if extras else arguments)
+    except StepError as error:
+        say(f"Error: {error}\nMend what it names, and run this again. To do without the GPU, set STRATA_GPU=none.")
+        return 1
     except (SetupError, OSError) as error:
         say(f"Error: {error}")
         return 1

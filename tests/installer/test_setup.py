@@ -1,5 +1,4 @@
 import io
-import json
 import shutil
 import subprocess
 import sys
@@ -8,103 +7,10 @@ import tarfile
 import pytest
 
 from strata_cli.installer import jobs, lean_pip, runner
-from strata_cli.installer.hardware import SetupError, System, choose_accelerator, find_compiler
-from strata_cli.installer.steps import Step, plan_steps
+from strata_cli.installer.hardware import SetupError, System
+from strata_cli.installer.steps import Step
 from tests.support.program import ROOT, is_gone
-
-NVIDIA = {"nvidia-smi": "GPU 0: GeForce"}
-
-
-def system(tmp_path, name="Linux", programs=(), outputs=None, **environment):
-    def output_of(command):
-        return next((text for program, text in (outputs or {}).items() if command[0].endswith(program)), "")
-
-    return System(
-        name,
-        "x86_64",
-        environment,
-        lambda program: f"/bin/{program}" if program in programs else None,
-        output_of,
-        tmp_path,
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "programs", "outputs", "environment", "expected", "notice"),
-    [
-        ("Linux", ["nvcc"], {}, {}, "CPU", ""),
-        ("Linux", ["nvcc"], NVIDIA, {}, "CUDA", ""),
-        ("Linux", ["nvcc"], NVIDIA, {"STRATA_GPU": "None"}, "CPU", ""),
-        ("Linux", [], NVIDIA, {}, "CPU", "CUDA Toolkit"),
-        ("Linux", [], {}, {"STRATA_GPU": "vulkan"}, "Vulkan", "spirv-headers"),
-        ("Windows", ["nvcc"], NVIDIA, {}, "CUDA", ""),
-        ("Windows", [], {"powershell": "Intel(R) Arc(TM) B580"}, {}, "CPU", "Vulkan SDK"),
-        ("Windows", [], {"powershell": "Intel(R) UHD Graphics"}, {}, "CPU", ""),
-        ("Darwin", [], {}, {}, "Metal", ""),
-    ],
-)
-def test_builds_for_the_card_whose_toolkit_is_there(tmp_path, name, programs, outputs, environment, expected, notice):
-    choice = choose_accelerator(system(tmp_path, name, programs, outputs, **environment))
-    assert choice.name == expected and notice in choice.notice and bool(choice.notice) == bool(notice)
-
-
-@pytest.mark.parametrize(
-    ("name", "files"),
-    [
-        ("Linux", ["usr/bin/glslc", "usr/include/vulkan/vulkan.h", "usr/include/spirv/unified1/spirv.hpp"]),
-        ("Windows", ["sdk/Bin/glslc.exe", "sdk/Include/vulkan/vulkan.h", "sdk/Include/spirv-headers/spirv.hpp"]),
-    ],
-)
-def test_vulkan_is_chosen_only_once_the_spirv_headers_are_there_too(tmp_path, name, files):
-    outputs = {"powershell": "AMD Radeon RX 7800"}
-    machine = system(tmp_path, name, outputs=outputs, VULKAN_SDK=str(tmp_path / "sdk"))
-    for path in ["sys/class/drm/card0/device/vendor", *files]:
-        before = choose_accelerator(machine)
-        (tmp_path / path).parent.mkdir(parents=True)
-        (tmp_path / path).write_text("0x1002")
-    assert before.name == "CPU" and "but not the SPIR-V headers, so" in before.notice
-    assert (choose_accelerator(machine).name, choose_accelerator(machine).notice) == ("Vulkan", "")
-
-
-def test_finds_an_amd_card_and_a_cuda_toolkit_that_is_not_on_the_path(tmp_path):
-    for path, text in {"sys/class/drm/card0/device/vendor": "0x1002\n", "usr/local/cuda/bin/nvcc": ""}.items():
-        (tmp_path / path).parent.mkdir(parents=True)
-        (tmp_path / path).write_text(text)
-    assert "(AMD)" in choose_accelerator(system(tmp_path)).notice
-    assert choose_accelerator(system(tmp_path, outputs=NVIDIA)).cuda_compiler == str(
-        tmp_path / "usr/local/cuda/bin/nvcc"
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "programs", "fix"),
-    [("Linux", ["dnf"], "dnf install"), ("Darwin", ["xcode-select"], "--install"), ("Windows", [], "winget install")],
-)
-def test_a_missing_compiler_names_the_fix(tmp_path, name, programs, fix):
-    with pytest.raises(SetupError, match=fix):
-        find_compiler(system(tmp_path, name, programs))
-
-
-def test_windows_builds_with_ninja_in_visual_studios_environment(tmp_path):
-    outputs = {"vswhere.exe": "C:\\VS", "cmd": json.dumps({"PATH": "C:\\VS\\bin;C:\\Zoë"}), **NVIDIA}
-    windows = system(tmp_path, "Windows", ["g++", "nvcc"], outputs, PATH="C:\\Zoë")
-    gpu = choose_accelerator(windows)
-    steps = {step.name: step for step in plan_steps(ROOT, windows, find_compiler(windows, gpu), gpu, [])}
-    llama, kernels = steps["llama.cpp"], steps["kernels"]
-    assert llama.command[0].replace("\\", "/").endswith(".venv/Scripts/python.exe")
-    assert {"--no-cache-dir", "--force-reinstall", "llama-cpp-python==0.3.38"} <= set(llama.command)
-    assert {"-DGGML_RPC=ON", "-DGGML_CUDA=ON"} <= set(llama.environment["CMAKE_ARGS"].split())
-    assert kernels.environment["CMAKE_ARGS"] == "-DSTRATA_NATIVE=ON -DSTRATA_CUDA=ON"
-    for step in (llama, kernels):
-        found = [step.environment[name] for name in ("CMAKE_GENERATOR", "CXX", "PATH")]
-        assert found == ["Ninja", "cl", "C:\\VS\\bin;C:\\Zoë"]
-
-
-def test_mingw_will_do_but_not_for_cuda(tmp_path):
-    windows = system(tmp_path, "Windows", ["g++", "nvcc"], NVIDIA)
-    assert find_compiler(windows).environment["CXX"] == "g++"
-    with pytest.raises(SetupError, match="CUDA on Windows needs Visual C"):
-        find_compiler(windows, choose_accelerator(windows))
+from tests.support.systems import system
 
 
 @pytest.mark.slow
@@ -124,36 +30,6 @@ def test_pip_does_not_unpack_paths_that_windows_cannot_hold(tmp_path):
     pip = [sys.executable, lean_pip.__file__, "wheel", "--no-index", "--no-build-isolation", "probe-1.tar.gz"]
     result = subprocess.run(pip, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "FOUND ['vendor/llama.cpp/src']" in result.stdout + result.stderr
-
-
-def test_each_step_runs_again_only_when_what_it_depends_on_changes(tmp_path, monkeypatch):
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / ".venv/bin").mkdir(parents=True)
-    (tmp_path / ".venv/bin/python").touch()
-    ran, linux = [], system(tmp_path, programs=["nvcc"], outputs={"c++": "g++ 12"})
-
-    def run_steps(steps, records):
-        for step in steps:
-            ran.append(step.name)
-            (records / f"{step.name}.done").write_text(step.fingerprint)
-
-    monkeypatch.setattr(runner, "run_steps", run_steps)
-    monkeypatch.setattr(runner, "_make_environment", lambda *_: None)
-
-    def steps_run(on=linux, extras=()):
-        ran.clear()
-        runner.install(tmp_path, on, extras, () if extras else ["chat"])
-        return ran
-
-    assert steps_run() == ["tools", "llama.cpp", "libraries", "kernels", "bindings", "model"] and steps_run() == []
-    assert steps_run(extras=["test"]) == ["test"]
-    (tmp_path / "kernels/new.cpp").write_text("int x;")
-    assert steps_run() == ["kernels"]
-    portable = system(tmp_path, programs=["nvcc"], outputs={"c++": "g++ 12"}, CMAKE_ARGS="-DGGML_NATIVE=OFF")
-    assert steps_run(portable) == ["llama.cpp", "kernels", "model"]
-    with_card = system(tmp_path, programs=["nvcc"], outputs={"c++": "g++ 12", **NVIDIA})
-    assert steps_run(with_card) == ["llama.cpp", "kernels", "model"]
 
 
 @pytest.mark.parametrize(

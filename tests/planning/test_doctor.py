@@ -57,7 +57,7 @@ def test_the_doctor_says_what_a_model_gets(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("variable", "value", "topic", "words"),
     [
-        ("STRATA_GPU", "amd", "GPU", "cuda, vulkan or none"),
+        ("STRATA_GPU", "amd", "GPU", "cuda, hip, vulkan or none"),
         ("STRATA_THREADS", "many", "Config", "STRATA_THREADS"),
         ("STRATA_HOME", "~nobody-of-this-name/strata", "Data", "home"),
     ],

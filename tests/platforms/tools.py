@@ -14,7 +14,9 @@ def require_packages(*names):
     """Debian's packages. They are installed if this is root, and asked for otherwise."""
     if not shutil.which("dpkg"):
         pytest.fail("This platform is set up from Debian's packages, and this system has no dpkg.")
-    missing = [name for name in names if subprocess.run(["dpkg", "-s", name], capture_output=True, check=False).returncode]
+    missing = [
+        name for name in names if subprocess.run(["dpkg", "-s", name], capture_output=True, check=False).returncode
+    ]
     if missing and os.geteuid() != 0:
         pytest.fail(f"First run: sudo apt-get install {' '.join(missing)}")
     if missing:

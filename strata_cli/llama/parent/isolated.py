@@ -1,6 +1,10 @@
 """One-off native work. Each function imports llama.cpp inside itself, so that only its child process loads it."""
 
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from strata_cli.base.json_values import Json
 from strata_cli.base.progress import Reporter
@@ -66,3 +70,38 @@ def measure_gpu_engine(spec: ModelSpec) -> Json:
     from strata_cli.llama.measure import gpu_trials
 
     return gpu_trials.measure(spec)
+
+
+@in_child("tokenizing the text")
+def text_windows(spec: ModelSpec, text: str, tokens: int, context: int) -> Sequence[Sequence[int]]:
+    from strata_cli.llama.measure import predictions
+
+    return predictions.cut_into_windows(spec, text, tokens, context)
+
+
+@in_child("reading the text")
+def record_predictions(spec: ModelSpec, windows: Sequence[Sequence[int]], path: Path) -> None:
+    from strata_cli.llama.measure import predictions
+
+    predictions.record(spec, windows, path)
+
+
+@in_child("reading the text")
+def compare_predictions(spec: ModelSpec, windows: Sequence[Sequence[int]], path: Path) -> list[tuple[float, ...]]:
+    from strata_cli.llama.measure import predictions
+
+    return predictions.compare(spec, windows, path)
+
+
+@in_child("planning a model")
+def missing_details(spec: ModelSpec) -> list[str]:
+    from strata_cli.llama.measure import build_trial
+
+    return build_trial.missing_details(spec)
+
+
+@in_child("running a model")
+def run_briefly(spec: ModelSpec) -> tuple[list[NDArray[np.float32]], list[str]]:
+    from strata_cli.llama.measure import build_trial
+
+    return build_trial.run_briefly(spec)

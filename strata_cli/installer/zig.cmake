@@ -1,0 +1,19 @@
+# Builds with Zig's Clang, linker and C++ library, on a machine that has no compiler of its own.
+
+set(zig "$ENV{STRATA_ZIG_FOLDER}/zig")
+if(CMAKE_HOST_WIN32)
+    string(APPEND zig ".exe")
+endif()
+
+set(CMAKE_AR "${zig}" CACHE FILEPATH "")
+set(CMAKE_RC_COMPILER "${zig}") # CMake wants one on Windows, though there are no resources to compile
+set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # Zig refuses the option for it
+foreach(language C CXX ASM)
+    # Zig would use every instruction of this processor, and the code that chooses the kernels must run on any.
+    set(CMAKE_${language}_FLAGS_INIT "-mcpu=baseline -g0")
+endforeach()
+set(CMAKE_C_COMPILER "${zig}" cc)
+set(CMAKE_CXX_COMPILER "${zig}" c++)
+set(CMAKE_ASM_COMPILER "${zig}" cc)
+
+set(CMAKE_USER_MAKE_RULES_OVERRIDE "${CMAKE_CURRENT_LIST_DIR}/zig_archives.cmake")

@@ -1,0 +1,139 @@
+"""Which steps run, and what is said, as wheels come and go. The steps themselves are run in tests/platforms."""
+
+import shutil
+
+import pytest
+
+from strata_cli.installer import attempts, runner
+from strata_cli.installer.hardware import SetupError
+from strata_cli.installer.jobs import StepError
+from strata_cli.installer.wheels import WheelSource
+from tests.support.program import ROOT
+from tests.support.systems import COMPILER, nvidia, system
+
+FIRST_STEPS = ["tools", "llama.cpp", "libraries", "kernels", "bindings"]
+
+
+class Project:
+    """A checkout whose steps only leave their records."""
+
+    def __init__(self, root):
+        self.root, self.kinds, self.failing, self.ran = root, set(), [], []
+        shutil.copy(ROOT / "pyproject.toml", root)
+        for path in ("kernels/old.cpp", ".venv/bin/python", ".venv/Scripts/python.exe"):
+            (root / path).parent.mkdir(parents=True)
+            (root / path).touch()
+
+    def run_steps(self, steps, records):
+        for step in steps:
+            self.ran.append(step)
+            (records / f"{step.name}.done").unlink(missing_ok=True)
+            if step.name in self.failing:
+                self.failing.remove(step.name)
+                (records / "log").write_text("It went wrong.")
+                raise StepError(step, records / "log")
+            (records / f"{step.name}.done").write_text(step.fingerprint)
+
+    def set_up(self, *arguments, name="Linux", outputs=COMPILER, extras=(), **environment):
+        self.ran.clear()
+        runner.install(self.root, system(self.root, name, (), outputs, **environment), extras, list(arguments))
+        return [step.name for step in self.ran]
+
+    def got(self):
+        """For each llama.cpp that the last run tried, such as `Installing CUDA`."""
+        descriptions = (step.description.partition(" (")[0].split() for step in self.ran if step.name == "llama.cpp")
+        return [f"{words[0]} {words[-1]}" for words in descriptions]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    monkeypatch.setattr(attempts, "run_steps", project.run_steps)
+    monkeypatch.setattr(attempts, "find_wheel_source", lambda *_: WheelSource("http://127.0.0.1"))
+    monkeypatch.setattr(attempts, "available_kinds", lambda *given: project.kinds & set(given[4]))
+    monkeypatch.setattr(runner, "_make_environment", lambda *_: None)
+    return project
+
+
+def test_each_step_runs_again_only_when_what_it_depends_on_changes(project, capsys):
+    assert project.set_up("chat") == [*FIRST_STEPS, "model"]
+    assert "No prebuilt llama.cpp for CPU" in capsys.readouterr().err
+    assert project.set_up("chat") == []
+    assert project.set_up(extras=["test"]) == ["test"]
+    (project.root / "kernels/new.cpp").write_text("int x;")
+    assert project.set_up("stop") == []
+    assert project.set_up("chat") == ["kernels"]
+    assert project.set_up(CMAKE_ARGS="-DGGML_NATIVE=OFF") == ["llama.cpp", "kernels"]
+    assert project.set_up(outputs=COMPILER | nvidia()) == ["cuda", "llama.cpp", "kernels"]
+
+
+def test_a_wheel_is_checked_and_then_kept_wherever_it_came_from(project):
+    project.kinds = {"cpu"}
+    assert project.set_up(outputs={}, STRATA_WHEELS="http://127.0.0.1") == [
+        *("tools", "compiler", *FIRST_STEPS[1:], "check")
+    ]
+    project.kinds = set()
+    assert project.set_up(outputs={}) == []
+
+
+@pytest.mark.parametrize("step", ["llama.cpp", "check"])
+def test_a_wheel_that_fails_is_replaced_by_a_build_once(project, capsys, step):
+    project.kinds, project.failing = {"cpu"}, [step]
+    project.set_up()
+    assert project.got() == ["Installing CPU", "Building CPU"] and "It went wrong." in capsys.readouterr().err
+    assert project.set_up() == []
+
+
+def test_a_step_that_every_recipe_needs_ends_the_set_up(project):
+    project.kinds, project.failing = {"cpu"}, ["libraries"]
+    with pytest.raises(SetupError, match="Installing the libraries: failed"):
+        project.set_up()
+    assert project.set_up() == ["libraries", "kernels", "bindings", "check"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment"),
+    [
+        (["serve", "--rpc", "pc:50052"], {}),
+        (["serve", "--rpc=pc:50052"], {}),
+        ([], {"STRATA_RPC": "pc:50052"}),
+        ([], {"STRATA_WHEELS": " None"}),
+    ],
+)
+def test_a_build_from_source_can_be_asked_for_and_is_then_kept(project, arguments, environment):
+    project.kinds = {"cpu"}
+    project.set_up()
+    project.set_up(*arguments, **environment)
+    assert project.got() == ["Building CPU"] and project.set_up() == []
+
+
+def test_cmake_args_ask_for_a_build_from_source(project):
+    project.kinds = {"cpu"}
+    project.set_up(CMAKE_ARGS="-DGGML_BLAS=ON")
+    assert project.got() == ["Building CPU"]
+
+
+def test_without_a_cuda_wheel_or_visual_cpp_the_card_is_used_through_vulkan(project, capsys):
+    gaming_pc = {"name": "Windows", "outputs": nvidia()}
+    project.kinds = {"vulkan", "cpu"}
+    project.set_up(**gaming_pc)
+    said = capsys.readouterr().err
+    assert project.got() == ["Installing Vulkan"]
+    assert "CUDA is the fastest" in said and "winget install" in said and "STRATA_GPU=cuda" in said
+    project.kinds.add("cu124")
+    assert project.set_up(**gaming_pc) == []
+    project.set_up(**gaming_pc, STRATA_GPU="cuda")
+    assert project.got() == ["Installing CUDA"] and project.set_up(**gaming_pc) == []
+
+
+def test_a_new_card_is_tried_once_and_what_worked_is_kept(project, capsys):
+    project.set_up()
+    with_card = COMPILER | nvidia("12.4")
+    assert project.set_up(outputs=with_card) == [] and "only the CPU" in capsys.readouterr().err
+    assert project.set_up(outputs=with_card) == [] and not capsys.readouterr().err
+
+
+def test_a_backend_that_is_asked_for_and_cannot_be_built_is_refused_before_any_step(project):
+    with pytest.raises(SetupError, match="glslc"):
+        project.set_up(STRATA_GPU="vulkan")
+    assert not project.ran
