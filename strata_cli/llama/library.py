@@ -9,17 +9,15 @@ from collections import Counter, deque
 from functools import lru_cache
 from typing import Any
 
-import llama_cpp
-from llama_cpp._ctypes_extensions import load_shared_library
-
 from strata_cli.base.errors import EngineError
+from strata_cli.llama.bindings import import_bindings
 from strata_cli.llama.failures import OutOfMemoryError
 
 PINNED_VERSION = "0.3.38"
 _WARNING_LEVEL, _ERROR_LEVEL = 3, 4
 
-# The bindings' own annotations don't describe what ctypes accepts, so they are used untyped.
-llama: Any = llama_cpp.llama_cpp
+_package = import_bindings()
+llama = _package.llama_cpp
 
 _BUFFER_LINE = re.compile(rb"(\S+) +(model|KV|RS|compute|MoE cache) (?:buffer )?size = +([0-9.]+) MiB")
 # llama.cpp returns a null pointer whatever went wrong, so only its log tells a want of memory from a bad file.
@@ -69,9 +67,9 @@ def logged_failure(what: str, advice: str = "") -> EngineError:
 
 class Library:
     def __init__(self) -> None:
-        if llama_cpp.__version__ != PINNED_VERSION:
+        if _package.__version__ != PINNED_VERSION:
             raise EngineError(
-                f"Strata needs llama-cpp-python {PINNED_VERSION}, and {llama_cpp.__version__} is installed.\n"
+                f"Strata needs llama-cpp-python {PINNED_VERSION}, and {_package.__version__} is installed.\n"
                 f"Run `pip install llama-cpp-python=={PINNED_VERSION}`."
             )
         # With this variable, ggml spreads a graph over several streams, and expects to be given the graph whole. It
@@ -82,8 +80,12 @@ class Library:
         # reached through llama.cpp, which is made global so that Strata's kernels can find the same functions.
         self._handles = [ctypes.CDLL(llama._lib._name, ctypes.RTLD_GLOBAL)]
         if sys.platform == "win32":  # a library there doesn't show its dependencies' functions, and has one name
-            self._handles += [load_shared_library(name, llama._base_path) for name in ("ggml", "ggml-base", "ggml-cpu")]
+            names = ("ggml", "ggml-base", "ggml-cpu")
+            self._handles += [llama.load_shared_library(name, llama._base_path) for name in names]
         llama.llama_backend_init()
+
+    def has(self, name: str) -> bool:
+        return any(hasattr(handle, name) for handle in self._handles)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         """Calls a ggml function that the bindings lack. Pass pointers as c_void_p."""

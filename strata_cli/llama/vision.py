@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-
-from llama_cpp import mtmd_cpp
 
 from strata_cli.base.errors import EngineError, RequestError
 from strata_cli.base.pictures import Picture
@@ -22,7 +21,7 @@ from strata_cli.llama.context import Context, check_batch_status
 from strata_cli.llama.library import llama, logged_failure, on_log, take_error
 from strata_cli.llama.tile_encoding import Encoding
 
-mtmd: Any = mtmd_cpp
+mtmd: Any = import_module("llama_cpp.mtmd_cpp")  # after `library`, which finds what llama.cpp needs to load
 
 _MOST_TILES = 2**12
 _REMEMBERED_PICTURES = 256
