@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import IO, Any, NoReturn, TypeVar, cast
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.programs import Command
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,50 @@ _ENVIRONMENT = {
     "GOMP_SPINCOUNT": "30000",  # under a millisecond; by default, ggml's threads spin for longer than a time slice
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with ggml's
 }
+
+_UNREADABLE = "the model's file could not be read; it may have been changed, or its drive removed"
+# Windows has no signals. A process that crashes there exits with the code of its exception.
+_WINDOWS_CRASHES = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000374: "a corrupt heap",
+    0xC0000409: "an abort",
+}
+_WINDOWS_PAGE_ERROR = 0xC0000006
+_WINDOWS_KILLS = (15, 0xFFFFFFFF, 0xC0000017, 0xC000012D)  # by psutil, by Stop-Process, and twice for want of memory
+
+
+def python_module(module: str) -> Command:
+    """The command that runs a module in this Python, without the current folder on its path.
+
+    On Windows, a venv's python.exe is a launcher that starts the real one as its child. Its process id would not be the
+    module's, and to wait for it would not be to wait until the module's files and memory are free. So the real one is
+    started, and is told of the venv as the launcher would tell it.
+    """
+    real = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform == "win32" and not os.path.samefile(real, sys.executable):
+        return Command([real, "-P", "-m", module], {"__PYVENV_LAUNCHER__": sys.executable})
+    return Command([sys.executable, "-P", "-m", module], {})
+
+
+def describe_exit(status: int, last_words: str, platform: str = sys.platform) -> str:
+    """`last_words` are the end of what the process wrote to its standard error."""
+    if platform == "win32":
+        # The Task Manager's status is 1. So is that of a child that fails, but it says why.
+        is_killed = status in _WINDOWS_KILLS or (status == 1 and not last_words)
+        is_unreadable, name = status == _WINDOWS_PAGE_ERROR, _WINDOWS_CRASHES.get(status)
+    else:
+        name = next((known.name for known in signal.Signals if known == -status), None)
+        is_killed, is_unreadable = name == "SIGKILL", name == "SIGBUS"
+    if is_killed:
+        return KILLED
+    if is_unreadable:
+        return _UNREADABLE
+    name = name or (f"exit status {status}" if status < 256 else f"exit status 0x{status:X}")
+    return f"{name}: {last_words}" if last_words else name
 
 
 class Channel:
@@ -79,13 +124,14 @@ class Child:
     """The parent's handle on `python -m module`."""
 
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
-        # In a group of its own, so that Ctrl+C reaches only the parent. -P keeps the current folder off the path.
+        command, variables = python_module(module)
+        # In a group of its own, so that Ctrl+C reaches only the parent.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**_ENVIRONMENT, **os.environ, **(environment or {})},
+            env={**_ENVIRONMENT, **os.environ, **variables, **(environment or {})},
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
@@ -111,13 +157,7 @@ class Child:
             self._process.wait(5)
         self.kill()
         self._listener.join(1)
-        status = self._process.returncode or 0
-        name = next((known.name for known in signal.Signals if known == -status), f"exit status {status}")
-        if name == "SIGKILL":
-            return KILLED
-        if name == "SIGBUS":
-            return "the model's file could not be read; it may have been changed, or its drive removed"
-        return f"{name}: {' '.join(self._last_lines)[-500:]}" if self._last_lines else name
+        return describe_exit(self._process.returncode or 0, " ".join(self._last_lines)[-500:])
 
 
 def leave(status: int = 0) -> NoReturn:
@@ -143,6 +183,10 @@ def connect_to_parent(receive: Callable[[Any], None]) -> Channel:
     # On Windows, loading numpy's DLLs looks at standard input, and would wait for as long as a read of it is pending.
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    if sys.platform == "win32":  # or a crash would wait for a click on a dialog, and look like a stall
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
 
     def listen() -> None:
         try:

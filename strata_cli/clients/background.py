@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 
+from strata_cli.base.child import python_module
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import EngineOptions, ServerOptions
 from strata_cli.base.progress import Reporter
@@ -21,13 +21,14 @@ def start_in_background(model: Path, engine: EngineOptions, server: ServerOption
     log = new_log()
     # Through the environment, where other users can't see the API key as they could on a command line.
     options = {f"STRATA_{k.upper()}": str(v) for k, v in (chosen(engine) | asdict(server)).items() if v is not None}
+    command, variables = python_module("strata_cli")
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "strata_cli", "serve", str(model)],
+            [*command, "serve", str(model)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | options | {LOG_VARIABLE: str(log), "PYTHONIOENCODING": "utf-8"},
+            env=os.environ | options | variables | {LOG_VARIABLE: str(log), "PYTHONIOENCODING": "utf-8"},
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )

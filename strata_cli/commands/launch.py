@@ -47,7 +47,7 @@ def launch(
     from strata_cli.commands.terminal import TerminalReporter
 
     agent, arguments, reporter = AGENTS[name], context.meta[_AGENT_ARGUMENTS], TerminalReporter()
-    agent.find()  # both before the wait for a model
+    agent.command(arguments)  # both before the wait for a model
     agent.check_arguments(arguments)
     running, why_short = server_for_agent(agent, model, engine, server, reporter)
     reporter.note(f"{running.model} is served at {running.url}, until `strata stop`.")

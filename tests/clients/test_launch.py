@@ -20,7 +20,7 @@ from strata_cli.clients.registry import RunningServer, registered, running_serve
 from strata_cli.commands import agent_server
 from strata_cli.commands.connect import Client
 from strata_cli.commands.launch import AgentName
-from tests.support.program import fails, serving, start, strata
+from tests.support.program import AWKWARD_WORDS, fails, serving, start, strata, write_program
 
 SERVER = RunningServer(
     pid=os.getpid(),
@@ -45,10 +45,9 @@ sys.exit(7)
 
 @pytest.fixture
 def agents(tmp_path, home, monkeypatch):
-    (folder := tmp_path / "bin").mkdir()
+    folder = tmp_path / "bin"
     for agent in AGENTS.values():
-        (folder / agent.program).write_text(f"#!{sys.executable}{STAND_IN}")
-        (folder / agent.program).chmod(0o755)
+        write_program(folder / agent.program, STAND_IN)
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
     monkeypatch.delenv("NO_PROXY", raising=False)
@@ -109,6 +108,14 @@ def test_only_the_default_port_gives_way_when_it_is_taken(monkeypatch):
         assert agent_server._with_free_port(options).port == 0
 
 
+def test_the_agents_arguments_stay_text_and_no_program_of_the_project_is_taken_for_it(agents, tmp_path):
+    write_program(tmp_path / "project" / "claude", "raise SystemExit(9)")
+    with registered(SERVER):
+        result = strata("launch", "claude-code", "--", *AWKWARD_WORDS, cwd=tmp_path / "project")
+    assert result.returncode == 7, result.stderr
+    assert json.loads(result.stdout)["arguments"][2:] == AWKWARD_WORDS
+
+
 @pytest.mark.slow
 def test_a_missing_agent_gets_its_install_command_before_anything_is_fetched(home, tmp_path):
     assert "npm install -g @openai/codex" in fails("launch", "codex", env={"PATH": str(tmp_path)})
@@ -116,8 +123,10 @@ def test_a_missing_agent_gets_its_install_command_before_anything_is_fetched(hom
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
-def test_the_agent_gets_its_arguments_and_signals_and_leaves_no_key_behind(agents, how, request):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no signals between processes")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_the_agent_gets_its_arguments_and_signals_and_leaves_no_key_behind(agents, name, request):
+    how = signal.Signals[name]
     before = signal.signal(how, signal.SIG_DFL)  # under nohup, the agent would inherit an ignored SIGHUP
     request.addfinalizer(lambda: signal.signal(how, before))
     with registered(SERVER):

@@ -1,7 +1,6 @@
 """A coding agent, and how it is run against a server without a change to the user's own settings."""
 
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
+from strata_cli.base.programs import Command, command_for, find_program
 from strata_cli.clients.agents.arguments import find_any
 from strata_cli.clients.agents.settings import without_proxy
 from strata_cli.clients.registry import RunningServer
@@ -35,9 +35,10 @@ class Agent:
     invocation: Callable[[RunningServer, Path, Sequence[str]], Invocation]
     refused: tuple[str, ...] = ()  # flags and subcommands that hand the work to another model or process
 
-    def find(self) -> str:
-        if path := shutil.which(self.program):
-            return path
+    def command(self, arguments: Sequence[str]) -> Command:
+        """Raises StrataError if the agent is not installed, or can't be given those arguments."""
+        if path := find_program(self.program, Path.cwd(), os.environ.get("PATH", os.defpath)):
+            return command_for(path, arguments)
         raise StrataError(
             f"{self.title} is not installed: there is no `{self.program}` on the PATH.\n"
             f"Install it with `{self.install}`."
@@ -63,10 +64,12 @@ class Agent:
     def prepared(self, server: RunningServer, arguments: Sequence[str]) -> Iterator[Callable[[], int]]:
         """Yields a function that runs the agent, and returns its exit status as a shell would give it."""
         self.check_arguments(arguments)
-        with tempfile.TemporaryDirectory(prefix="strata-launch-") as folder:
+        # On Windows, a process that the agent leaves running may still have a file there open.
+        with tempfile.TemporaryDirectory(prefix="strata-launch-", ignore_cleanup_errors=True) as folder:
             invocation = self.invocation(server, Path(folder), arguments)
-            environment = environment_with(without_proxy(server) | invocation.variables)
-            yield lambda: _run_in_foreground([self.find(), *invocation.arguments], environment)
+            yield lambda: _run_in_foreground(
+                self.command(invocation.arguments), without_proxy(server) | invocation.variables
+            )
 
 
 def environment_with(variables: dict[str, str]) -> dict[str, str]:
@@ -74,8 +77,8 @@ def environment_with(variables: dict[str, str]) -> dict[str, str]:
     return kept | {name: value for name, value in variables.items() if value}
 
 
-def _run_in_foreground(command: list[str], environment: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=environment) as process:
+def _run_in_foreground(command: Command, variables: dict[str, str]) -> int:
+    with subprocess.Popen(command.words, env=environment_with(variables | command.variables)) as process:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches the agent too, which decides what it means
         for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
             signal.signal(number, lambda received, _: process.send_signal(received))

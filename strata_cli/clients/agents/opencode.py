@@ -67,11 +67,14 @@ def connection(server: RunningServer) -> ClientSettings:
 
 def _effective_settings(server: RunningServer, settings: Json) -> Json:
     """Asks OpenCode, since they come from many files, from plugins and from an organisation's servers."""
-    environment = environment_with(_VARIABLES | without_proxy(server) | {_CONTENT: json.dumps(settings)})
+    command = OPENCODE.command(["debug", "config"])
+    environment = environment_with(
+        _VARIABLES | without_proxy(server) | command.variables | {_CONTENT: json.dumps(settings)}
+    )
     with tempfile.TemporaryFile() as output:  # it cuts a long output short if that goes to a pipe
         try:
             done = subprocess.run(
-                [OPENCODE.find(), "debug", "config"],
+                command.words,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -25,6 +25,7 @@ import strata_cli
 from strata_cli.base.addresses import is_loopback
 from strata_cli.base.errors import StrataError
 from strata_cli.base.json_values import Json
+from strata_cli.base.programs import command_for
 from strata_cli.chat.conversation import Tool
 from strata_cli.sessions.tools.config import ServerConfig
 from strata_cli.sessions.tools.programs import filled_in, find_program, working_folder
@@ -113,8 +114,8 @@ class Connection:
         entry, folder = self._server.entry, working_folder(self._server)
         variables = {name: filled_in(value) for name, value in entry.env.items()}
         program = find_program(filled_in(entry.command), folder, variables.get("PATH") or os.environ.get("PATH", ""))
-        arguments = list(map(filled_in, entry.args))
-        return StdioServerParameters(command=str(program), args=arguments, env=variables, cwd=folder)
+        words, added = command_for(program, list(map(filled_in, entry.args)))
+        return StdioServerParameters(command=words[0], args=words[1:], env=variables | added, cwd=folder)
 
     def _http_client(self, host: str, **_: Any) -> httpx2.AsyncClient:
         async def note_status(response: httpx2.Response) -> None:

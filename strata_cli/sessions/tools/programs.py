@@ -2,10 +2,10 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from strata_cli.base import programs
 from strata_cli.base.errors import StrataError
 from strata_cli.sessions.tools.config import ServerConfig
 
@@ -45,15 +45,8 @@ def doubts(server: ServerConfig) -> Iterator[str]:
 
 
 def find_program(command: str, folder: Path, search_path: str) -> Path:
-    """Relative paths start from `folder`. On Windows, shutil.which would look in the current folder first."""
-    names = [os.path.expanduser(command)]
-    if sys.platform == "win32":
-        suffixes = os.environ.get("PATHEXT", ".EXE;.CMD;.BAT").split(";")
-        if Path(command).suffix.upper() not in (suffix.upper() for suffix in suffixes if suffix):
-            names = [names[0] + suffix for suffix in suffixes if suffix]
-    places = [""] if os.path.dirname(names[0]) else search_path.split(os.pathsep)
-    for candidate in (folder / place.strip('"') / name for place in places for name in names):
-        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
-            return candidate
+    """Relative paths start from `folder`."""
+    if program := programs.find_program(command, folder, search_path):
+        return program
     advice = 'Put its arguments in "args".' if " -" in command else "Install it, or give its whole path."
     raise StrataError(f"There is no program {command}. {advice}")
