@@ -8,31 +8,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.options import ServerOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.clients.registry import RunningServer, registered
-from strata_cli.server.accounts import Peer
 from strata_cli.server.app import make_app
 from strata_cli.server.host import Host, ModelRecord, ModelSource
+from strata_cli.server.listening import HttpServer
 from strata_cli.server.log_output import log, start_logging
 from strata_cli.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep idle connections, so that none is closed as it is reused
 _OPEN_FILES = 10_240  # each waiting request has a socket. macOS allows 256 by default, and at most this many.
-
-
-class _Protocol(H11Protocol):
-    """One connection. Each of its requests finds the same Peer in its state."""
-
-    def __init__(self, *arguments: Any, app_state: dict[str, Any], **keywords: Any) -> None:
-        keywords["app_state"] = {**app_state, "peer": Peer()}
-        super().__init__(*arguments, **keywords)
 
 
 def _allow_many_connections() -> None:
@@ -55,7 +45,9 @@ def _stop_only_once(host: Host) -> None:
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     signal.signal(signal.SIGTERM, stop)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, stop)  # Ctrl+Break
+    elif signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, stop)
 
 
@@ -70,7 +62,7 @@ def claim_port(options: ServerOptions) -> Iterator[socket.socket]:
             if sys.platform != "win32":  # there, it would let two servers share the port
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
-            listener.listen(1024)
+            listener.listen(2048)
             claimed = listener.dup()
     except (OSError, UnicodeError) as error:
         raise StrataError(
@@ -97,16 +89,15 @@ def answering(host: Host, listener: socket.socket, options: ServerOptions) -> It
         access_log=False,
         lifespan="off",
         ws="none",
-        http=_Protocol,
         proxy_headers=False,  # or a client could give any address as its own, and be taken for that account
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
-    server, url = uvicorn.Server(config), _url(listener)
+    server, url = HttpServer(config, listener), _url(listener)
 
     def run() -> None:
         try:
-            server.run([listener])
+            server.run_until_told()
         finally:
             host.stop()
 
