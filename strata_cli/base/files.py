@@ -51,9 +51,17 @@ def open_to_read(path: Path) -> BinaryIO:
     return patiently(lambda: path.open("rb"), _OPEN_SECONDS)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, is_secret: bool = False) -> None:
+    """Only its owner can read the file. On Windows that holds for a secret, and others take their folder's access."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    prefix = f".{path.name}."
+    if is_secret and sys.platform == "win32":
+        # Python makes a temporary folder private. A file that is made in it stays so when it is moved out.
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=prefix, ignore_cleanup_errors=True) as private:
+            write_atomically(made := Path(private, path.name), text)
+            replace_file(made, path)
+        return
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=prefix)
     try:
         with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as file:
             file.write(text)

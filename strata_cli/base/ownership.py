@@ -69,11 +69,11 @@ def is_own(path: Path, recognise: Recogniser) -> bool:
         return False
 
 
-def write_own(path: Path, text: str, recognise: Recogniser) -> None:
+def write_own(path: Path, text: str, recognise: Recogniser, *, is_secret: bool = False) -> None:
     """Writes atomically, unless something that is not Strata's has the name."""
     if os.path.lexists(path) and not is_own(path, recognise):
         raise ForeignFileError(path)
-    write_atomically(path, text)
+    write_atomically(path, text, is_secret=is_secret)
 
 
 def delete_own(path: Path, recognise: Recogniser) -> bool:

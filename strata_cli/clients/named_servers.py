@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import strata_cli
+from strata_cli.base.code_digest import running_code
 from strata_cli.base.errors import StrataError
 from strata_cli.base.json_values import Json, parse_json
 from strata_cli.base.options import EngineOptions, option_fields
@@ -103,6 +104,11 @@ def with_packs(server: NamedServer, reporter: Reporter) -> NamedServer:
     """The server with its packs listed, the current one first. Raises StrataError if a chat can't use it."""
     _await_first_model(server, reporter)
     _require_this_version(server)
+    if _ask(server, f"{STATUS_ROUTE}?brief").get("source") != running_code().source:
+        reporter.notice(
+            f"The server at {server.url} runs other code than this Strata, as after an update, so a chat may fail.\n"
+            "Update both machines, and restart the server."
+        )
     return replace(server, packs=[entry["id"] for entry in _ask(server, "/v1/models").get("data", ())])
 
 

@@ -17,8 +17,10 @@ from pathlib import Path
 from filelock import FileLock
 
 import strata_cli
+from strata_cli.base.code_digest import running_code
+from strata_cli.base.files import open_to_read
 from strata_cli.base.folders import data_folder
-from strata_cli.base.ownership import delete_own, is_own, is_plain_file, json_starting_with, write_own
+from strata_cli.base.ownership import delete_own, is_plain_file, json_starting_with, write_own
 from strata_cli.clients.folders import writable_folder
 
 if sys.platform == "win32":
@@ -29,6 +31,10 @@ else:
 _FORMAT = 1
 _RECORD_NAME = re.compile(r"[0-9]+(-[0-9]+)?\.json")
 _is_record = json_starting_with("format", "pid", "url", "model", "context", "parallel")
+
+
+def this_code() -> str:
+    return "-".join(running_code())
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class RunningServer:
     saves_conversations: bool = True  # false if it was started with --disk-cache-gib 0
     notices: str = ""  # of its latest load, for the command that started it in the background
     version: str = strata_cli.__version__
+    code: str = field(default_factory=this_code)
+    stop_key: str = field(default="", repr=False, compare=False)  # shows that a request to stop is its owner's
 
     @property
     def port(self) -> int:
@@ -93,7 +101,7 @@ def holding_record(server: RunningServer) -> Iterator[tuple[Path, Callable[[Runn
     """Yields the record's path, and a function that brings it up to date."""
 
     def write(facts: RunningServer) -> None:
-        write_own(record, json.dumps({"format": _FORMAT, **asdict(facts)}), _is_record)
+        write_own(record, json.dumps({"format": _FORMAT, **asdict(facts)}), _is_record, is_secret=True)
 
     record = _claim_name(server.pid)
     try:
@@ -112,7 +120,7 @@ def _is_locked(lock: Path) -> bool:
     """FileLock opens its file for writing, so it can't tell in a read-only folder."""
     if not is_plain_file(lock):
         return False
-    with lock.open("rb") as file:
+    with open_to_read(lock) as file:
         try:
             if sys.platform == "win32":
                 msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
@@ -124,12 +132,16 @@ def _is_locked(lock: Path) -> bool:
     return False
 
 
-def _read(record: Path) -> RunningServer:
-    stored = json.loads(record.read_text(encoding="utf-8"))
+def _read(record: Path) -> RunningServer | None:
+    """None if the file is not Strata's."""
+    with open_to_read(record) as file:
+        if not _is_record(content := file.read()):
+            return None
+    stored = json.loads(content)
     if stored["format"] != _FORMAT:
         raise ValueError("a newer format")
     known = {each.name: stored[each.name] for each in fields(RunningServer) if each.name in stored}
-    return RunningServer(**{"version": "", **known})  # releases before 0.2.0 wrote no version
+    return RunningServer(**{"version": "", "code": "", **known})  # earlier releases wrote neither
 
 
 def _look_in(folder: Path, found: Records) -> None:
@@ -147,8 +159,8 @@ def _look_in(folder: Path, found: Records) -> None:
                 with suppress(OSError):
                     if folder == _folder() and delete_own(record, _is_record):
                         _delete_lock(record)
-            elif is_own(record, _is_record) or not os.access(record, os.R_OK):
-                found.running[record] = _read(record)
+            elif is_plain_file(record) and (server := _read(record)):
+                found.running[record] = server
         except FileNotFoundError:
             continue  # its server has just stopped
         except (OSError, ValueError, TypeError):

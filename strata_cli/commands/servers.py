@@ -7,8 +7,6 @@ from strata_cli.commands.flags import JsonOption, PortOption
 if TYPE_CHECKING:
     from strata_cli.clients.registry import RunningServer
 
-_OUTDATED = "must be restarted"
-
 
 def _state(server: "RunningServer") -> tuple[str, list[str]]:
     """In a word or two, and then what it is doing, or what to do about it."""
@@ -17,7 +15,7 @@ def _state(server: "RunningServer") -> tuple[str, list[str]]:
     from strata_cli.clients.remote import describe_state, fetch_status
 
     if is_other_version(server):
-        return _OUTDATED, why_unusable(server).splitlines()
+        return "must be restarted", why_unusable(server).splitlines()
     if is_suspended(server):
         return "suspended", why_unusable(server).splitlines()
     try:
@@ -40,7 +38,7 @@ def _print(server: "RunningServer") -> None:
     context = "" if server.starting else f", context {server.context:,} tokens"
     print(printable(f"{server.model} at {server.url} (process {server.pid}{context})"), flush=True)
     state, details = _state(server)
-    for line in (f"state: {state}", *details, *([] if state == _OUTDATED else [f"log: {server.log}"])):
+    for line in (f"state: {state}", *details, *([f"log: {server.log}"] if server.log else [])):
         print(printable(f"  {line}"))
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from strata_cli.base.code_digest import code_on_disk, running_code
 from strata_cli.base.errors import EngineError, StrataError
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
@@ -267,6 +268,8 @@ class Host:
 
     def _switch(self, wanted: Ticket, on_loaded: Callable[[ModelRecord], None]) -> None:
         name = wanted.name or self.name
+        if code_on_disk() != running_code():  # the model's process will run the new code, and this one the old
+            log.warning("Strata has been updated since this server started. Run `strata stop`, and start it again.")
         try:
             self._load(name, wanted.context, on_loaded)
         except Exception as error:

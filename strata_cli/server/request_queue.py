@@ -37,7 +37,7 @@ class OpenRequest:
     account: str
     model: str = ""  # the pack's name, once that is known
     stage: Stage = Stage.ARRIVING
-    arrived_at: float = field(default_factory=time.monotonic)
+    arrived_at: float = field(default_factory=time.perf_counter)
     body_bytes: int = 0
     prompt_tokens: int = 0
     vector_values: int = 0  # in the reply of an encoder

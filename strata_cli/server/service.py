@@ -62,7 +62,7 @@ class Job:
     def __init__(self, request: OpenRequest, engine: Engine, ticket: Ticket) -> None:
         self.request, self.engine, self.ticket = request, engine, ticket
         self.numbers: list[int] = []
-        self.submitted_at = time.monotonic()
+        self.submitted_at = time.perf_counter()
         self.events: asyncio.Queue[tuple[int, list[Event]]] = asyncio.Queue()
         self.readings = Readings()
 
@@ -172,7 +172,7 @@ class Service:
             # The account is always the server's to say, whatever the client sent.
             scoped = [replace(s, cache_scope=replace(s.cache_scope, account=opened.account)) for s in sequences]
             job.numbers = model.engine.submit(scoped, sink)
-            job.submitted_at = time.monotonic()  # after any wait for the engine to start again
+            job.submitted_at = time.perf_counter()  # after any wait for the engine to start again
 
         self.jobs.add(job)
         try:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from strata_cli.base.errors import StrataError
-from strata_cli.base.files import write_atomically
+from strata_cli.base.files import delete_file, write_atomically
 from strata_cli.base.text import encodable
 from strata_cli.sessions.attachments import fenced
 from strata_cli.sessions.endings import describe_ending, is_whole
@@ -47,5 +47,5 @@ def export_chat(chat: Chat, path: Path) -> None:
     try:
         write_atomically(path, chat_markdown(chat))
     except OSError:
-        path.unlink()
+        delete_file(path)
         raise

@@ -2,9 +2,9 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -29,9 +29,12 @@ SERVER = RunningServer(os.getpid(), "http://127.0.0.1:9", "mine", 2048, 1, False
 STAND_IN = """
 import os, signal, sys, time
 from strata_cli.clients import registry
-registry._STOPS_BY_FILE = "by-file" in sys.argv
+registry._STOPS_BY_FILE |= "by-file" in sys.argv
+sys.stdout.reconfigure(newline="\\n")
 signal.signal(signal.SIGTERM, signal.SIG_IGN if "deaf" in sys.argv else signal.default_int_handler)
-with registry.registered(registry.RunningServer(os.getpid(), "http://127.0.0.1:9", "mine", 2048, 1, False, None, "")):
+facts = dict(word.split("=") for word in sys.argv if "=" in word)
+server = registry.RunningServer(os.getpid(), "http://127.0.0.1:9", "mine", 2048, 1, False, None, "", **facts)
+with registry.registered(server):
     try:
         print("ready", flush=True)
         while True:
@@ -140,7 +143,6 @@ def test_no_command_says_that_none_is_running_if_it_cannot_tell(home, monkeypatc
             forbid(patch, os, "listdir", lambda path: path == record.parent)
         elif hidden == "record":
             forbid(patch, Path, "open", lambda path, *_: path == record)
-            patch.setattr(os, "access", lambda *_: False)
         else:
             record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
         with pytest.raises(StrataError, match="A server may be running"):
@@ -190,11 +192,37 @@ def test_a_reply_ends_with_the_reason_if_its_server_is_suspended_meanwhile(home,
     assert finish.reason is FinishReason.FAILED and "suspended" in repr(finish)
 
 
-def test_without_signals_a_server_is_asked_to_stop_by_a_file(home, monkeypatch):
+@pytest.mark.parametrize("fact", ["host=127.0.0.1", "code=older", "version=0.2.0"])
+def test_without_signals_a_server_of_any_code_is_asked_to_stop_by_a_file(home, monkeypatch, fact):
     monkeypatch.setattr(registry, "_STOPS_BY_FILE", True)
-    with stand_in("by-file", "deaf") as process:
-        stop_server(the_server(None))
+    monkeypatch.setattr(psutil.Process, "terminate", psutil.Process.kill)  # as on Windows
+    with stand_in("by-file", fact) as process:
+        servers.stop()
         assert process.stdout.read() == b"saved\n" and contents(home) == {}
+
+
+def test_a_request_to_stop_needs_the_key_in_the_owners_record(home, monkeypatch):
+    monkeypatch.setattr(registry, "_STOPS_BY_FILE", True)
+    monkeypatch.setattr(registry, "GRACE_SECONDS", 0.5)
+    with stand_in("by-file") as process:
+        with pytest.raises(StrataError, match="did not stop"):
+            stop_server(replace(the_server(None), stop_key="a guess"))
+        assert process.stdout.read() == b""
+
+
+def test_stop_says_so_if_a_server_is_too_old_to_be_asked(home, monkeypatch):
+    monkeypatch.setattr(registry, "_STOPS_BY_FILE", True)
+    with stand_in("version="), pytest.raises(StrataError, match="too old to be asked to stop, so it was killed"):
+        servers.stop()
+
+
+def test_a_server_updates_its_record_while_commands_read_it(home):
+    with registered(SERVER) as update, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [update(replace(SERVER, context=context)) for context in range(20)])
+        while not writing.done():
+            assert len(running_servers()) == 1
+        writing.result()
+        assert running_servers()[0].context == 19
 
 
 def test_stop_says_so_if_it_had_to_kill(home, monkeypatch):
@@ -202,7 +230,7 @@ def test_stop_says_so_if_it_had_to_kill(home, monkeypatch):
     with stand_in("deaf") as process:
         with pytest.raises(StrataError, match="it was killed"):
             servers.stop()
-        assert process.wait() == -signal.SIGKILL
+        assert process.wait() != 0 and process.stdout.read() == b""
 
 
 @pytest.mark.slow

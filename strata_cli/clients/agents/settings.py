@@ -64,5 +64,5 @@ def without_proxy(server: RunningServer, *listings: str) -> dict[str, str]:
 def keep_file(folder: str, name: str, text: str, recognise: Recogniser) -> Path:
     """Writes a file that printed settings point to, in the data folder, readable by its owner alone."""
     path = own_path(writable_folder(data_folder() / folder) / name, recognise)
-    write_own(path, text, recognise)
+    write_own(path, text, recognise, is_secret=True)
     return path

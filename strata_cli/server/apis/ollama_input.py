@@ -25,7 +25,7 @@ class OllamaFields(Conversing):
     keep_alive: float | str | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    _read_at: float = PrivateAttr(default_factory=time.monotonic)
+    _read_at: float = PrivateAttr(default_factory=time.perf_counter)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -42,7 +42,7 @@ class OllamaFields(Conversing):
 
     @property
     def seconds_since_read(self) -> float:
-        return time.monotonic() - self._read_at
+        return time.perf_counter() - self._read_at
 
     @property
     def keeps_model(self) -> bool:

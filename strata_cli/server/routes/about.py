@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
+from strata_cli.base.code_digest import running_code
 from strata_cli.base.json_values import Json
 from strata_cli.base.progress import TaskProgress
 from strata_cli.clients.wire import model_changes
@@ -38,7 +39,7 @@ class _Collected:
 
 def _describe_open(request: OpenRequest) -> Json:
     facts = {name: getattr(request, name) for name in ("api", "model", "stage", "prompt_tokens")}
-    return {**facts, "seconds": time.monotonic() - request.arrived_at}
+    return {**facts, "seconds": time.perf_counter() - request.arrived_at}
 
 
 class About:
@@ -120,6 +121,7 @@ class About:
             {
                 "model": host.name,
                 "state": host.state,
+                "source": running_code().source,
                 "tasks": tasks,
                 "awaiting_model": host.waiting,
                 "engine": engine,

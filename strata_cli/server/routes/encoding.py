@@ -62,7 +62,7 @@ def encoding_endpoint(service: Service, shape: type[EncoderBody]) -> Endpoint:
         opened.stage, opened.model = Stage.RUNNING, pack.name
         encoding = _unless_server_stops(service.host, _encode(service, opened, pack, body))
         encoded = await unless_client_leaves(request, encoding)
-        seconds = time.monotonic() - opened.arrived_at
+        seconds = time.perf_counter() - opened.arrived_at
         service.metrics.encoded(opened, encoded, seconds)
         write = partial(body.answer, body.model, encoded, seconds)
         content = write() if encoded.rows.size <= _MOST_VALUES_ON_THE_LOOP else await asyncio.to_thread(write)
