@@ -12,10 +12,12 @@ from strata_cli.base.json_values import Json
 from strata_cli.base.sampling import Sampling
 from strata_cli.chat.chat_model import ChatModel
 from strata_cli.chat.collected_reply import CollectedReply
-from strata_cli.chat.conversation import Message, Turn
+from strata_cli.chat.conversation import Message, Tool, Turn
 from strata_cli.engine.stream import EventStream
 from strata_cli.engine.types.events import FinishReason
 from strata_cli.engine.types.request import Request
+
+_NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Outcome:
     drafted: int = 0
     accepted: int = 0
     expert_hit_rate: float | None = None
+    prompt_tokens: int | None = None  # a server may not say
+    cached_tokens: int | None = None
 
 
 class Subject(Protocol):
@@ -34,6 +38,34 @@ class Subject(Protocol):
 
     def chat(self, message: str, most_tokens: int) -> Outcome:
         """Answers greedily."""
+
+    def take_turn(self, messages: Sequence[Message], tools: Sequence[Tool], tokens: int, seed: int) -> Outcome:
+        """Goes on with a conversation, and samples as `complete` does."""
+
+
+def _sampling(seed: int) -> Sampling:
+    return Sampling(temperature=1, top_k=40, top_p=1, seed=seed)
+
+
+def _sampling_fields(tokens: int, seed: int) -> Json:
+    return {"max_tokens": tokens, "temperature": 1, "top_k": 40, "top_p": 1, "seed": seed, "ignore_eos": True}
+
+
+def _openai_message(message: Message) -> Json:
+    fields: Json = {"role": message.role, "content": "".join(part for part in message.parts if isinstance(part, str))}
+    if message.calls:
+        fields["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.calls
+        ]
+    if message.call_id:
+        fields["tool_call_id"] = message.call_id
+    return fields
+
+
+def _openai_tool(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
 
 
 class LocalSubject:
@@ -46,19 +78,30 @@ class LocalSubject:
             finish = CollectedReply().add(events).finish
         if not finish or finish.reason in (FinishReason.FAILED, FinishReason.CANCELLED):
             raise EngineError(str(finish and finish.detail))
-        self.outcomes.append(
-            Outcome(finish.output_tokens, finish.drafted_tokens, finish.accepted_tokens, finish.expert_hit_rate)
-        )
+        drafts, prompt = (finish.drafted_tokens, finish.accepted_tokens), (finish.prompt_tokens, finish.cached_tokens)
+        self.outcomes.append(Outcome(finish.output_tokens, *drafts, finish.expert_hit_rate, *prompt))
         return self.outcomes[-1]
 
     def complete(self, prompt: str | Sequence[int], tokens: int, seed: int) -> Outcome:
         ids = self.model.engine.tokenize([prompt]) if isinstance(prompt, str) else prompt
-        sampling = Sampling(temperature=1, top_k=40, top_p=1, seed=seed)
-        return self._run(Request(prompt=ids, max_tokens=tokens, sampling=sampling, ignore_eos=True, streamed=False))
+        request = Request(prompt=ids, max_tokens=tokens, sampling=_sampling(seed), ignore_eos=True, streamed=False)
+        return self._run(request)
 
     def chat(self, message: str, most_tokens: int) -> Outcome:
         messages, greedy = [Message("user", [message])], Sampling(temperature=0)
         turn = Turn(messages=messages, max_tokens=most_tokens, sampling=greedy, effort="none", streamed=False)
+        return self._run(self.model.prepare(turn))
+
+    def take_turn(self, messages: Sequence[Message], tools: Sequence[Tool], tokens: int, seed: int) -> Outcome:
+        turn = Turn(
+            messages=messages,
+            tools=tools,
+            max_tokens=tokens,
+            sampling=_sampling(seed),
+            effort="none",
+            ignore_eos=True,
+            streamed=False,
+        )
         return self._run(self.model.prepare(turn))
 
 
@@ -89,16 +132,20 @@ class RemoteSubject:
         if "completion_tokens" not in usage:
             raise StrataError(f"{self._url} doesn't report token usage, so its speed can't be measured.")
         drafts = (timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
-        self.outcomes.append(Outcome(usage["completion_tokens"], *drafts, timings.get("expert_hit_rate")))
+        prompt = (usage.get("prompt_tokens"), (usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        self.outcomes.append(Outcome(usage["completion_tokens"], *drafts, timings.get("expert_hit_rate"), *prompt))
         return self.outcomes[-1]
 
     def complete(self, prompt: str | Sequence[int], tokens: int, seed: int) -> Outcome:
-        sampling = {"temperature": 1, "top_k": 40, "top_p": 1, "seed": seed, "ignore_eos": True}
-        return self._run("/v1/completions", {"prompt": prompt, "max_tokens": tokens, **sampling})
+        return self._run("/v1/completions", {"prompt": prompt, **_sampling_fields(tokens, seed)})
 
     def chat(self, message: str, most_tokens: int) -> Outcome:
         body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens, "temperature": 0}
-        return self._run("/v1/chat/completions", {**body, "chat_template_kwargs": {"enable_thinking": False}})
+        return self._run("/v1/chat/completions", body | _NO_THINKING)
+
+    def take_turn(self, messages: Sequence[Message], tools: Sequence[Tool], tokens: int, seed: int) -> Outcome:
+        body = {"messages": list(map(_openai_message, messages)), "tools": list(map(_openai_tool, tools))}
+        return self._run("/v1/chat/completions", body | _sampling_fields(tokens, seed) | _NO_THINKING)
 
     def close(self) -> None:
         self._client.close()

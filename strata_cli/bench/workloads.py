@@ -42,7 +42,7 @@ _CODE = """class Inventory:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    unit: str  # "tok/s", or "ms", of which less is better
+    unit: str  # "tok/s", or a time, of which less is better
     run: Callable[[Subject, int], float]
     context: int = 512  # that it needs
 
