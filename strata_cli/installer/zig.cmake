@@ -10,7 +10,8 @@ set(CMAKE_RC_COMPILER "${zig}") # CMake wants one on Windows, though there are n
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # Zig refuses the option for it
 foreach(language C CXX ASM)
     # Zig would use every instruction of this processor, and the code that chooses the kernels must run on any.
-    set(CMAKE_${language}_FLAGS_INIT "-mcpu=baseline -g0")
+    # It compiles its own libraries for each level of optimization that it meets, and faster with no symbols.
+    set(CMAKE_${language}_FLAGS_INIT "-mcpu=baseline -O2 -g0 -s")
 endforeach()
 set(CMAKE_C_COMPILER "${zig}" cc)
 set(CMAKE_CXX_COMPILER "${zig}" c++)
