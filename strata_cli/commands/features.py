@@ -16,7 +16,7 @@ def _tiers(provision: Provision) -> str:
     plan = provision.plan
     if not plan.experts_on_host:
         return "all on the GPU"
-    tiers = []
+    tiers = [f"{len(plan.whole_layers)} of the layers all on the GPU"] if plan.whole_layers else []
     if plan.expert_engine:
         tiers.append("Strata's GPU cache" if plan.expert_engine is ExpertEngine.STRATA else "llama.cpp's GPU cache")
     elif plan.gpu_layers:

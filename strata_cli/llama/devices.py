@@ -3,7 +3,11 @@
 import ctypes
 import os
 import socket
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from dataclasses import replace
 
 from strata_cli.base.errors import EngineError
 from strata_cli.llama.kernels import Kernels
@@ -11,7 +15,8 @@ from strata_cli.llama.library import Library, take_error
 from strata_cli.planning.machine import Gpu, Machine, available_ram, usable_cores
 
 _GPU, _INTEGRATED_GPU = 1, 2
-_F32 = 0
+_F32, _I32 = 0, 26
+_SIDE = 256  # of the square matrices that a device is asked about
 _LONG_BATCH = 4096  # tokens: more than any backend wants before it offloads
 
 
@@ -41,7 +46,8 @@ class _ContextParameters(ctypes.Structure):
 def _add_rpc_server(library: Library, endpoint: str) -> None:
     registry = c_void_p(library.call("ggml_backend_reg_by_name", c_void_p, b"RPC"))
     if not registry:
-        raise EngineError("This build of llama.cpp has no RPC support.\nRun the set-up script, which builds it in.")
+        advice = "Run the set-up script once with STRATA_WHEELS=none, which builds it in."
+        raise EngineError(f"This build of llama.cpp has no RPC support.\n{advice}")
     advice = "Start ggml-rpc-server there, from the same llama.cpp version, or leave out --rpc."
     host, port = endpoint.split(":")
     try:  # ggml aborts, or waits for minutes, if it can't connect
@@ -55,14 +61,43 @@ def _add_rpc_server(library: Library, endpoint: str) -> None:
     library.call("ggml_backend_register", None, c_void_p(server))
 
 
+@contextmanager
+def _tensor_context(library: Library) -> Iterator[c_void_p]:
+    """For a few tensors that have no data."""
+    context = c_void_p(library.call("ggml_init", c_void_p, _ContextParameters(2**16, None, True)))
+    try:
+        yield context
+    finally:
+        library.call("ggml_free", None, context)
+
+
+def _tensor(library: Library, context: c_void_p, kind: int, *shape: int) -> c_void_p:
+    return c_void_p(library.call(f"ggml_new_tensor_{len(shape)}d", c_void_p, context, kind, *map(c_int64, shape)))
+
+
 def _offloads(library: Library, device: c_void_p) -> bool:
     """Asks whether the device would take over a long batch's product."""
-    context = c_void_p(library.call("ggml_init", c_void_p, _ContextParameters(2**16, None, True)))
-    matrix = c_void_p(library.call("ggml_new_tensor_2d", c_void_p, context, _F32, c_int64(256), c_int64(_LONG_BATCH)))
-    product = c_void_p(library.call("ggml_mul_mat", c_void_p, context, matrix, matrix))
-    answer: bool = library.call("ggml_backend_dev_offload_op", c_bool, device, product)
-    library.call("ggml_free", None, context)
-    return answer
+    with _tensor_context(library) as context:
+        matrix = _tensor(library, context, _F32, _SIDE, _LONG_BATCH)
+        product = c_void_p(library.call("ggml_mul_mat", c_void_p, context, matrix, matrix))
+        return bool(library.call("ggml_backend_dev_offload_op", c_bool, device, product))
+
+
+def _refuses_experts(library: Library, device: c_void_p, count: int) -> bool:
+    """Asks about one token's product with a tensor of so many experts, as llama.cpp does before it uses its cache."""
+    with _tensor_context(library) as context:
+        experts = _tensor(library, context, _F32, _SIDE, _SIDE, count)
+        token, route = _tensor(library, context, _F32, _SIDE), _tensor(library, context, _I32, 1)
+        product = c_void_p(library.call("ggml_mul_mat_id", c_void_p, context, experts, token, route))
+        return not library.call("ggml_backend_dev_supports_op", c_bool, device, product)
+
+
+def _largest_tensor(library: Library, device: c_void_p, memory: int) -> int | None:
+    """None unless the device takes a small tensor and refuses one that would fit its memory, as Vulkan's do."""
+    expert_bytes = 4 * _SIDE * _SIDE
+    counts = range(1, memory // expert_bytes + 1)
+    taken = bisect_left(counts, True, key=lambda count: _refuses_experts(library, device, count))
+    return taken * expert_bytes if 0 < taken < len(counts) else None
 
 
 def _describe(library: Library, kernels: Kernels | None, device: c_void_p) -> Gpu:
@@ -94,4 +129,6 @@ def find_devices(library: Library, kernels: Kernels | None, rpc: str | None) -> 
             gpu = _describe(library, kernels, device)
             found[gpu.name] = gpu, device
     chosen = [pair for pair in found.values() if not pair[0].integrated] or list(found.values())[:1]
-    return Machine(available_ram(), usable_cores(), tuple(gpu for gpu, _ in chosen)), [device for _, device in chosen]
+    # Only these are asked, since the question makes Vulkan open the device.
+    gpus = tuple(replace(gpu, largest_tensor=_largest_tensor(library, device, gpu.total)) for gpu, device in chosen)
+    return Machine(available_ram(), usable_cores(), gpus), [device for _, device in chosen]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from strata_cli.llama.devices import find_devices
 from strata_cli.llama.draft_head import load_head
 from strata_cli.llama.failures import OutOfMemoryError
+from strata_cli.llama.gpu.cache_check import UnusedCacheError
 from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.gpu.start import GpuStart, Loaded
 from strata_cli.llama.grammar import Grammars
@@ -28,6 +29,10 @@ from strata_cli.planning.plan import MOST_OUTPUTS, RAM, ExpertEngine, Part, Plan
 from strata_cli.planning.spec import ModelInfo, ModelSpec
 
 _SHRINKS = (0.85, 0.85, 0.7, 0.5)  # of the memory that the plan took, after each failed allocation
+_UNUSED_CACHE = (
+    "llama.cpp's expert cache got no hits on this GPU, so Strata runs without it. "
+    "Try a smaller --expert-cache, or another quantization."
+)
 
 
 def _shrunk(machine: Machine, plan: Plan, share: float, reserve: int) -> Machine:
@@ -97,6 +102,9 @@ class Model:
                         return False
                     undo.pop_all()
                     return True
+            except UnusedCacheError:
+                self._notices.append(_UNUSED_CACHE)
+                options = replace(options, expert_cache="off")
             except OutOfMemoryError:
                 if not (share := next(shrinks, None)):
                     raise

@@ -84,7 +84,8 @@ class Weights:
             self._use([devices[plan.gpus.index(plan.layer_places[-1])]], -1, ())
         else:
             self._use(devices, plan.gpu_layers + shape.nextn_layers, plan.split)
-        on_host = list(range(layers)) if plan.experts_on_host and not self._is_head else []
+        has_host_layers = plan.experts_on_host and not self._is_head
+        on_host = [layer for layer in range(layers) if has_host_layers and layer not in plan.whole_layers]
         if plan.head_experts_on_host and self.parameters.load_mtp:
             on_host += range(layers, layers + len(shape.draft_layers))
         overrides = _buffer_overrides({layer: kind for layer in on_host if (kind := expert_type(layer))})

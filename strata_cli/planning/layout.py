@@ -65,6 +65,8 @@ class Plan:
     draft_tokens: int = 0
     rotates_kv: bool = False  # llama.cpp may rotate a quantized cache, which makes it more precise
     kv_in_ram: frozenset[int] = frozenset()  # layers that run on a GPU and keep their KV cache in RAM
+    is_cache_bounded: bool = False  # by the largest tensor that a GPU takes, and not by its memory
+    whole_layers: frozenset[int] = frozenset()  # whose experts are all on their GPU, though `experts_on_host` is set
     pinned_layers: frozenset[int] = frozenset()  # whose experts are in pinned memory
     pinned_tier: int = 0  # with experts on disk: the bytes of those in RAM that are to be pinned
     head_problem: str = ""  # why the plan leaves the draft head out

@@ -27,6 +27,7 @@ class Gpu:
     pins_memory: bool = False  # it can give out pinned RAM, which uploads at the link's full speed
     offloads: bool = False  # it takes over a long batch's products whose weights are in RAM
     runs_strata_engine: bool = False
+    largest_tensor: int | None = None  # bytes that it can compute with, if that is less than its memory
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Machine:
     @property
     def gpu_descriptions(self) -> tuple[str, ...]:
         return tuple(gpu.description for gpu in self.gpus)
+
+    def gpus_take(self, tensor_bytes: int) -> bool:
+        """ggml gives the CPU any work with a tensor that is too large for the GPU."""
+        return all(gpu.largest_tensor is None or tensor_bytes <= gpu.largest_tensor for gpu in self.gpus)
 
 
 @dataclass(frozen=True)

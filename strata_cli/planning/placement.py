@@ -10,6 +10,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.planning.buffers import Buffers, Measure
 from strata_cli.planning.engine_buffers import engine_buffers
 from strata_cli.planning.layout import DISK, GIB, MIB, RAM, SHORT_BATCH, DoesNotFitError, ExpertEngine, Part, Plan
+from strata_cli.planning.llama_cache import CachingGpu, divide_cache
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.shape import ModelShape
 
@@ -114,6 +115,13 @@ class _Placement:
         if self.plan.expert_engine is ExpertEngine.STRATA and self.plan.head_experts_on_host:
             self.experts[place] += shape.draft_expert_bytes
 
+    def _caching_gpu(self, name: str, share: float) -> CachingGpu:
+        shape, plan = self.shape, self.plan
+        gpu = next(gpu for gpu in self.inputs.machine.gpus if gpu.name == name)
+        layers = {n: layer for n, layer in enumerate(shape.layers) if layer.expert_bytes and plan.place_of(n) == name}
+        has_head = plan.head_experts_on_host and plan.layer_places[-1] == name
+        return CachingGpu(share, gpu.largest_tensor, layers, shape.draft_layers if has_head else ())
+
     def _place_llama_cache(self, gpus: list[str]) -> None:
         """llama.cpp takes one size, and divides it as it does the layers."""
         shares = {name: share for name, share in zip(self.inputs.room, self.plan.split, strict=True) if name in gpus}
@@ -121,10 +129,14 @@ class _Placement:
         size = min(min(self.spare(name), self.experts[name]) / shares[name] for name in gpus)
         if self.options.expert_cache != "auto":
             size = min(int(self.options.expert_cache) * MIB, sum(self.experts[name] for name in gpus))
+        division = divide_cache([self._caching_gpu(name, shares[name]) for name in gpus], size)
+        self.plan = replace(self.plan, is_cache_bounded=division.cache < size, whole_layers=division.whole_layers)
+        for layer in division.whole_layers:
+            self.places[self.plan.place_of(layer)][Part.EXPERTS] += self.shape.layers[layer].expert_bytes
         # It wants room for one token's experts, and as many again that stay zero.
         least = 4 * self.shape.experts_used * self.shape.expert_bytes // self.shape.experts // len(self.shape.layers)
-        for name in gpus if size >= least * len(gpus) else ():
-            self.places[name][Part.EXPERT_CACHE] = int(size * shares[name])
+        for name in gpus if division.cache >= least * len(gpus) else ():
+            self.places[name][Part.EXPERT_CACHE] = int(division.cache * shares[name])
 
     def _place_strata_cache(self, gpu: str, wanted: int) -> None:
         """The cache gets a buffer of its own, plus the end of the compute buffer, which only a long batch uses."""
@@ -158,7 +170,7 @@ class _Placement:
 
     def _place_in_ram(self) -> None:
         shape, options, ram, disk = self.shape, self.options, self.places[RAM], self.places[DISK]
-        experts = shape.expert_bytes if self.plan.experts_on_host else 0
+        experts = shape.expert_bytes - shape.expert_bytes_of(self.plan.whole_layers) if self.plan.experts_on_host else 0
         # Reading from disk takes room for a whole layer's experts, since a prompt chunk uses nearly all of them.
         least = min(experts, 2 * shape.largest_expert_layer)
         spare = self.spare(RAM) - (options.prefix_cache_mib or 0) * MIB
@@ -204,7 +216,7 @@ class _Placement:
         layers = self.shape.layers + (self.shape.draft_layers if with_head and plan.head_experts_on_host else ())
         sizes = {index: layer.expert_bytes for index, layer in enumerate(layers) if layer.expert_bytes}
         if plan.expert_engine is not ExpertEngine.STRATA:
-            return frozenset(sizes if self.spare(RAM) >= _PAGEABLE_RESERVE else ())
+            return frozenset(sizes.keys() - plan.whole_layers if self.spare(RAM) >= _PAGEABLE_RESERVE else ())
         room = self._room_to_pin(sum(sizes.values()))
         pinned = set()
         for index in sorted(sizes, reverse=True):  # a GPU has the last layers
@@ -232,7 +244,7 @@ class _Placement:
         has_cache = any(parts[Part.EXPERT_CACHE] for parts in self.places.values())
         offloading = {gpu.name for gpu in self.inputs.machine.gpus if gpu.offloads}
         return replace(
-            plan,
+            self.plan,
             expert_engine=plan.expert_engine if has_cache else None,
             uploads_experts=plan.experts_on_host and not offloading.isdisjoint(plan.layer_places),
             places={name: dict(+parts) for name, parts in self.places.items() if +parts},

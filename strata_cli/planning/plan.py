@@ -86,7 +86,8 @@ def _arrangements(inputs: PlanInputs, context: int, prefill: int, gpu_layers: in
         expert_engine=None,
     )
     forced = options.expert_cache != "auto" or options.ram_budget_gib is not None or options.expert_engine == "strata"
-    if not expert_places or not (forced or RAM in expert_places):
+    gpus_take_layers = inputs.machine.gpus_take(max(layer.largest_expert_tensor for layer in shape.layers))
+    if not expert_places or (gpus_take_layers and not forced and RAM not in expert_places):
         yield candidate
     if not expert_places:
         return
@@ -102,7 +103,8 @@ def _arrangements(inputs: PlanInputs, context: int, prefill: int, gpu_layers: in
 def _crowds_the_cache(result: Plan | DoesNotFitError, shape: ModelShape) -> bool:
     if isinstance(result, DoesNotFitError):
         return result.place != RAM
-    state, cached = result.size(Part.STATE) - result.size(Part.STATE, RAM), result.size(Part.EXPERT_CACHE)
+    state = result.size(Part.STATE) - result.size(Part.STATE, RAM)
+    cached = result.size(Part.EXPERT_CACHE) + shape.expert_bytes_of(result.whole_layers)
     return cached < shape.expert_bytes * 0.99 and state > (state + cached) * _STATE_SHARE
 
 
@@ -159,6 +161,12 @@ def _prefills(inputs: PlanInputs, *, on_gpu: bool) -> list[int]:
     return sorted({max(prefill, inputs.shape.picture_batch) for prefill in usual}, reverse=True)
 
 
+def _gpus_take_batch(inputs: PlanInputs, context: int, prefill: int) -> bool:
+    """Whether a long batch's attention mask and its experts' outputs are small enough to stay on the GPUs."""
+    bytes_per_token = max(2 * context, 4 * inputs.shape.experts_used * inputs.shape.hidden)
+    return inputs.machine.gpus_take(min(prefill, context) * bytes_per_token)
+
+
 def _last_resort(inputs: PlanInputs, context: int, every_layer: int) -> Plan | DoesNotFitError:
     """Moves layers to the CPU until the rest fit the GPUs, but never just to make room for --expert-cache."""
 
@@ -183,6 +191,8 @@ def _first_fit(inputs: PlanInputs) -> Plan | DoesNotFitError:
     shape, options, has_gpus = inputs.shape, inputs.options, bool(inputs.machine.gpus)
     contexts, every_layer = _contexts(shape, options), len(shape.layers) + 1 if has_gpus else 0
     for context, prefill in product(contexts, _prefills(inputs, on_gpu=has_gpus)):
+        if not (options.prefill or _gpus_take_batch(inputs, context, prefill)):
+            continue
         result = _try(inputs, context, prefill, every_layer)
         if isinstance(result, Plan) and _is_modest(result):
             return result

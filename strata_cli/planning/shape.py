@@ -1,7 +1,7 @@
 """What a model needs memory for, worked out from its headers alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from strata_cli.base.errors import StrataError
@@ -22,6 +22,11 @@ class Layer:
     kv_values: int  # per token
     sliding: bool
     state_bytes: int  # per sequence, in a recurrent layer
+    expert_tensors: tuple[tuple[str, int], ...] = ()  # the type and the bytes of each, in the order of their names
+
+    @property
+    def largest_expert_tensor(self) -> int:
+        return max((size for _, size in self.expert_tensors), default=0)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,9 @@ class ModelShape:
     @property
     def largest_expert_layer(self) -> int:
         return max(layer.expert_bytes for layer in self.layers)
+
+    def expert_bytes_of(self, layers: Iterable[int]) -> int:
+        return sum(self.layers[number].expert_bytes for number in layers)
 
     @property
     def draft_dense_bytes(self) -> int:
@@ -125,12 +133,14 @@ def _state_bytes(header: Header, index: int) -> int:
 
 
 def _layer(header: Header, index: int, tensors: Sequence[TensorInfo]) -> Layer:
-    experts = sum(tensor.size for tensor in tensors if re.fullmatch(EXPERT_TENSOR, tensor.name))
+    by_name = sorted(tensors, key=lambda tensor: tensor.name)
+    expert_tensors = tuple((t.type, t.size) for t in by_name if re.fullmatch(EXPERT_TENSOR, t.name))
+    experts = sum(size for _, size in expert_tensors)
     dense = sum(tensor.size for tensor in tensors) - experts
     recurrent = any(_RECURRENT_TENSOR.search(tensor.name) for tensor in tensors)
     attends = not recurrent or any(".attn_output." in tensor.name for tensor in tensors)
     values, state = _kv_values(header, index) if attends else 0, _state_bytes(header, index) if recurrent else 0
-    return Layer(dense, experts, values, _slides(header, index), state)
+    return Layer(dense, experts, values, _slides(header, index), state, expert_tensors)
 
 
 def _layers(headers: Sequence[Header]) -> list[Layer]:

@@ -54,7 +54,8 @@ def _expert_bytes_on_gpus(shape: ModelShape, plan: Plan, routed: float) -> float
     if not plan.experts_on_host:
         return routed
     cache = plan.size(Part.EXPERT_CACHE)
-    return routed * (1 - miss_rate(shape, cache)) if cache else 0
+    on_host = 1 - shape.expert_bytes_of(plan.whole_layers) / shape.expert_bytes  # the share of layers that it serves
+    return routed * (1 - on_host * (miss_rate(shape, cache / on_host) if cache else 1))
 
 
 def _expert_bytes_at_hand(shape: ModelShape, plan: Plan) -> int:

@@ -12,6 +12,13 @@ def _place(plan: Plan, place: str) -> str:
     return f"{place}: {format_size(plan.total(place))} ({listing})"
 
 
+def _bounded_cache(plan: Plan) -> str:
+    cause = "The GPU's largest buffer is too small for a larger expert cache"
+    count = len(plan.whole_layers)
+    layers = "1 layer's" if count == 1 else f"{count} layers'"
+    return f"{cause}, so the rest holds all of {layers} experts." if count else f"{cause}."
+
+
 def describe_plan(plan: Plan) -> list[str]:
     settings = [
         f"Context {plan.context:,} tokens",
@@ -28,6 +35,8 @@ def describe_plan(plan: Plan) -> list[str]:
     if plan.kv_in_ram:
         settings.append(f"{len(plan.kv_in_ram)} GPU layers' KV cache in RAM")
     lines = [*(_place(plan, place) for place in plan.places), ", ".join(settings)]
+    if plan.is_cache_bounded:
+        lines.append(_bounded_cache(plan))
     if plan.estimated:
         lines.append("This is an estimate from the model's header. llama.cpp gives the exact sizes at start.")
     return lines

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from strata_cli.base.errors import EngineError
 from strata_cli.base.text import format_size
@@ -12,6 +12,7 @@ from strata_cli.llama.context import Context
 from strata_cli.llama.failures import ExpertReadError, KernelsError, LateStepError, PinningRefusedError
 from strata_cli.llama.gpu import self_check
 from strata_cli.llama.gpu.build import loaded_build
+from strata_cli.llama.gpu.cache_check import check_cache_use
 from strata_cli.llama.gpu.calibration import QUICK, THOROUGH, CalibrationBudget, choose, measure_speeds, time_engine
 from strata_cli.llama.gpu.engine import GpuEngine
 from strata_cli.llama.gpu.speeds import Speeds
@@ -71,10 +72,22 @@ class Loaded:
         engine.follow(context := self.open(undo))
         return context
 
-    def plain_logits(self, follows: GpuEngine) -> self_check.Logits:
-        """With no cache: ggml's scheduler hands every expert block to the CPU. The engine must be closed."""
+    def _small_parameters(self) -> Any:
         parameters = self.loader.context_parameters()
         parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 256, MOST_OUTPUTS, MOST_OUTPUTS
+        return parameters
+
+    def check_llama_cache(self) -> str:
+        """A notice, or nothing. Raises UnusedCacheError."""
+        parameters, plan = self._small_parameters(), self.loader.plan
+        parameters.moe_cache_size, parameters.moe_cache_cpu_share = plan.size(Part.EXPERT_CACHE), 0
+        with _uncounted() as undo:
+            context = self.loader.open_context(self.handle, parameters, undo)
+            return check_cache_use(self.probe(context), self.tiers, self.loader.spec.shape, plan)
+
+    def plain_logits(self, follows: GpuEngine) -> self_check.Logits:
+        """With no cache: ggml's scheduler hands every expert block to the CPU. The engine must be closed."""
+        parameters = self._small_parameters()
         parameters.op_offload, parameters.cb_eval = False, follows.route_follower
         with _uncounted() as undo:
             context = self.loader.open_context(self.handle, parameters, undo)
@@ -107,6 +120,7 @@ class GpuStart:
     ) -> None:
         """`afresh` ignores the recorded self-check and calibration, and runs both again."""
         self._spec, self._notice, self._afresh = spec, notice, afresh
+        self._has_kernels = has_kernels
         can_run = any(gpu.runs_strata_engine for gpu in machine.gpus)
         self._records = GpuRecords(spec, machine.gpu_descriptions, loaded_build() if can_run else ())
         self._measured: Speeds | None = None
@@ -215,6 +229,8 @@ class GpuStart:
 
     def _open_llama(self, loaded: Loaded, undo: ExitStack) -> Context:
         plan = loaded.loader.plan
+        if self._has_kernels and (notice := loaded.check_llama_cache()):  # they do the counting
+            self._notice(notice)
         if self._obstacle:
             self._notice(f"Strata's GPU expert engine {self._obstacle} Using llama.cpp's cache.")
         elif self._spec.options.expert_engine == "strata":

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+from strata_cli.base.errors import EngineError
 from strata_cli.base.options import EngineOptions
 from strata_cli.llama.context import new_context
 from strata_cli.llama.library import Library, llama, on_log
@@ -89,6 +90,11 @@ def _memory_by_layer(log: Sequence[str]) -> tuple[Counter[int], Counter[int]]:
 def _compute_by_place(log: Sequence[str], layer_places: Sequence[str]) -> Counter[str]:
     """Backends that share a buffer type share the buffer, though each reports it."""
     by_type = {match[1]: int(float(match[2]) * MIB) for match in filter(None, map(_COMPUTE.match, log))}
+    if not by_type:
+        raise EngineError(
+            'This build of llama.cpp logs no "compute buffer size", so Strata can\'t plan its memory.\n'
+            "Run the set-up script with STRATA_WHEELS=none, which builds llama.cpp here."
+        )
     sizes: Counter[str] = Counter()
     for buffer_type, size in by_type.items():
         name = buffer_type.partition("[")[0]  # an RPC device's also names its address

@@ -35,7 +35,8 @@ class ExpertTiers:
     def __init__(self, spec: ModelSpec, plan: Plan, kernels: Kernels | None, notice: Callable[[str], None]) -> None:
         self._spec, self._plan, self._kernels = spec, plan, kernels
         self._shape = (len(spec.shape.layers), spec.shape.experts)
-        self._expert_layers = [number for number, layer in enumerate(spec.shape.layers) if layer.expert_bytes]
+        with_experts = (number for number, layer in enumerate(spec.shape.layers) if layer.expert_bytes)
+        self._expert_layers = [number for number in with_experts if number not in plan.whole_layers]
         self._model_name = model_name(spec.shards.header)
         self._owns_profile = not spec.options.expert_profile
         self.profile = self._read_profile()
@@ -65,7 +66,7 @@ class ExpertTiers:
         for path, header in zip(self._spec.shards.paths, self._spec.shards.headers, strict=True):
             for tensor in header.tensors:
                 match = re.fullmatch(EXPERT_TENSOR, tensor.name)
-                roles = _ROLES[match[2]] if match and is_tiered(self._spec, tensor) else ()
+                roles = _ROLES[match[2]] if match and int(match[1]) in self._expert_layers else ()
                 for part, role in enumerate(roles):
                     start = header.data_start + tensor.offset + part * tensor.size // tensor.shape[2] // 2
                     layer = int(tensor.name.split(".")[1])
@@ -144,9 +145,11 @@ class ExpertTiers:
             return ExpertUse(step["gpu_routes"], ram, disk, step["gpu_hits"], disk_bytes, step["gpu_bytes"])
         if not self._plan.gpu_layers:
             return ExpertUse(0, ram, disk, ram, disk_bytes, 0)
-        # Where llama.cpp gives a GPU a whole layer, the kernels see none of its routes.
-        gpu = int(skipped.sum()) if (computed + skipped)[self._expert_layers].all() else None
-        hits = gpu if self._plan.expert_engine or not self._plan.experts_on_host else ram
+        # The kernels see none of the routes of a layer that llama.cpp gives to a GPU whole. The plan's whole layers
+        # have as many as the others.
+        plan, seen = self._plan, (computed + skipped)[self._expert_layers]
+        gpu = int(skipped.sum()) + len(plan.whole_layers) * int(seen.max()) if seen.all() else None
+        hits = gpu if plan.expert_engine or plan.whole_layers or not plan.experts_on_host else ram
         return ExpertUse(gpu, ram, disk, hits, disk_bytes, None)
 
     def save_profile(self, *, now: bool = False) -> None:
