@@ -54,6 +54,12 @@ def _spec(path: Path, geometry: Geometry, options: EngineOptions) -> ModelSpec:
     return ModelSpec(path.stem, shards, None, None, model_shape(shards.headers), options, path.parent, Sampling())
 
 
+def _engines_for(machine: Machine) -> list[str]:
+    """Strata's is for CUDA alone. There, one that can't run is a fault to report."""
+    is_cuda = all(gpu.name.startswith("CUDA") for gpu in machine.gpus)
+    return [name for name in _ENGINES if is_cuda or name != "strata"]
+
+
 def _measure(spec: ModelSpec, name: str) -> Json:
     """In a process of its own, since a crash is one of the things to report."""
     try:
@@ -86,7 +92,7 @@ def check_gpu(options: EngineOptions, reporter: Reporter, geometry: Geometry | N
         with reporter.task(f"Writing a model of {format_size(geometry.expert_bytes + geometry.dense_bytes)}"):
             write_shaped_model(path, geometry)
         spec = _spec(path, geometry, options)
-        for name in _ENGINES:
+        for name in _engines_for(found.machine):
             with reporter.task(f"Running {name}"):
                 results[name] = _measure(spec, name)
     _judge(results)
