@@ -38,14 +38,6 @@ using ListFeatures = const Feature* (*)(ggml::Registry*);
 constexpr int kOptimizeEntry = 2;  // of Backend::events_and_optimizer
 constexpr int kMaxSizeEntry = 0;   // of BufferType::sizing
 
-// The start of ggml_backend_cuda_context, which is the only way to ggml's stream.
-struct CudaContextStart {
-    int device;
-    std::string name;
-    void* copy_event;
-    void* streams[16][8];
-};
-
 struct Api {
     size_t (*bytes_of)(const Tensor*);
     void (*log)(int level, const char* format, ...);

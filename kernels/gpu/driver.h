@@ -3,13 +3,16 @@
 
 #include <functional>
 #include <memory>
+#include <variant>
 
 #include "gpu/abi.h"
 #include "gpu/kernels.h"
 
 namespace strata::gpu {
 
-// Launches that were recorded together, with their arguments as they then were.
+using Kernel = std::variant<Post, Fetch, Collect, Gather, Pack>;
+
+// Launches that were recorded together, with their arguments as they then were. It must not outlive its driver.
 class Recording {
 public:
     virtual ~Recording() = default;

@@ -4,17 +4,25 @@
 // unless that returns a copy of no bytes, every thread then calls `work`. One thread calls Post's `leave` last.
 #pragma once
 
+#ifdef __CUDACC_RTC__  // NVRTC has no standard headers
+using uint8_t = unsigned char;
+using int32_t = int;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+using uintptr_t = size_t;
+#else
 #include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <thread>
-#include <variant>
+#endif
 
 #ifdef __CUDACC__
 #define STRATA_DEVICE __device__
 #else
+#include "cpu/waiting.h"
 #define STRATA_DEVICE
 #endif
 
@@ -25,6 +33,7 @@ constexpr int kMostInputs = 6;
 constexpr int kMostRoutes = 16384;  // of a short batch, and of the CPU in a staged one
 constexpr int kMostFetches = 32;
 constexpr int kBlocksPerCopy = 3;
+constexpr int kThreadsPerBlock = 512;
 constexpr size_t kPadding = 1024;  // ggml's kernels read up to 512 values past a stack, and they must be finite
 
 struct Copy {
@@ -99,15 +108,15 @@ Item fresh(const Item* place) {
 inline uint64_t nanoseconds() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
-// A layer's dense work takes a fraction of a millisecond, and a longer wait isn't worth a core. But on Windows any nap
-// lasts until the next tick of a 16 ms timer, and the GPU would stand still for that long at every block.
+// A layer's dense work takes a fraction of a millisecond, and a longer wait isn't worth a core. But on Windows a nap
+// can last half a millisecond, for which the GPU may stand still, so only a wait of many times that may take one.
 #ifdef _WIN32
-constexpr uint64_t kLongestSpin = 200'000'000;  // nanoseconds
+constexpr uint64_t kLongestSpin = 16'000'000;  // nanoseconds
 #else
 constexpr uint64_t kLongestSpin = 1'000'000;
 #endif
 inline void rest(uint64_t waited_nanoseconds) {
-    if (waited_nanoseconds > kLongestSpin) return std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (waited_nanoseconds > kLongestSpin) return cpu::nap(std::chrono::microseconds(50));
     if (waited_nanoseconds > 20'000) std::this_thread::yield();
 }
 
@@ -264,6 +273,8 @@ struct Pack {
     STRATA_DEVICE void work(Copy row, int, Lane lane) const { copy(row.from, row.to, row.bytes, lane); }
 };
 
-using Kernel = std::variant<Post, Fetch, Collect, Gather, Pack>;
+// The host's compiler and the GPU's each lay these out, and must agree.
+static_assert(sizeof(void*) != 8 || (sizeof(Post) == 208 && sizeof(Fetch) == 48 && sizeof(Collect) == 64 &&
+                                     sizeof(Gather) == 16 && sizeof(Pack) == 64 && sizeof(Mailbox) == 133568));
 
 }  // namespace strata::gpu

@@ -102,8 +102,7 @@ def test_compiles_for_arm(build):
 
 def test_compiles_for_every_cuda_generation_and_loads_without_a_card(build):
     needs("nvcc")
-    cards = "-DCMAKE_CUDA_ARCHITECTURES=75;80;86;89;90;100;120"
-    folder = build("cuda", "strata_kernels", "-DSTRATA_NATIVE=ON", "-DSTRATA_CUDA=ON", cards)
+    folder = build("cuda", "strata_kernels", "-DSTRATA_NATIVE=ON", "-DSTRATA_CUDA=ON")
     script = f"""
 import pathlib
 from strata_cli.llama import kernels, library
@@ -112,3 +111,6 @@ print("Loaded:", kernels.Kernels(library.Library()).description)
 """
     assert "Loaded: " in call(sys.executable, "-c", script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert "make_cuda_driver" in call("nm", "--undefined-only", next(folder.rglob("device_hooks.cpp.o")))
+    assert {"7", "8", "9", "10", "12"} <= set(
+        re.findall(r"generation == (\d+)", (folder / "cuda_images.cpp").read_text())
+    )

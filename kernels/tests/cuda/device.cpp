@@ -1,5 +1,4 @@
 // The card's description, its errors, and the counters.
-#include <cuda.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -41,6 +40,11 @@ int64_t count(Counter counter, int64_t amount) {
 
 long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
+bool has_fault(const char* name) {
+    static const std::string fault = getenv("STUB_CUDA_FAULT") ? getenv("STUB_CUDA_FAULT") : "";
+    return fault == name;
+}
+
 bool computes() {
     static const bool is_on = setting("STUB_CUDA_COMPUTE", 0);
     return is_on;
@@ -71,6 +75,12 @@ cudaError_t fail(cudaError_t error, const char* call) {
     count(Counter::errors);
     trace("error %d in %s", error, call);
     return last_error = error;
+}
+
+CUresult as_driver(const std::function<cudaError_t()>& call) {
+    const cudaError_t before = last_error, status = call();
+    last_error = before;
+    return CUresult(status);  // the two number their errors alike
 }
 
 }  // namespace stub
@@ -137,5 +147,8 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
     return *text = cudaGetErrorString(cudaError_t(error)), CUDA_SUCCESS;
 }
 CUresult cuDeviceGet(CUdevice* device, int number) { return *device = number, CUDA_SUCCESS; }
-// ggml asks only about virtual memory.
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) { return *value = 1, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) return *value = 1, CUDA_SUCCESS;
+    return CUresult(cudaDeviceGetAttribute(value, cudaDeviceAttr(attribute), device));
+}

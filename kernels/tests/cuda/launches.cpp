@@ -1,4 +1,4 @@
-// Kernel launches, which are checked and counted. Only Strata's run. A call to cuBLAS counts as one launch.
+// ggml's kernel launches, which are checked and counted, and not run. A call to cuBLAS counts as one launch.
 #include <cxxabi.h>
 
 #include <atomic>
@@ -13,7 +13,6 @@ namespace {
 
 struct Function {
     std::string name;
-    Binder bind = nullptr;
     size_t most_shared = 48 << 10;
     std::atomic<bool> is_loaded = false;
 };
@@ -45,8 +44,7 @@ cudaError_t multiply(void* handle, const char* name) {
 
 }  // namespace
 
-cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** arguments, size_t shared,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void**, size_t shared, cudaStream_t stream) {
     const auto found = functions().find(entry);
     if (found == functions().end()) return fail(cudaErrorInvalidDeviceFunction, __func__);
     Function& function = found->second;
@@ -57,7 +55,7 @@ cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** ar
     if (!fits) return fail(cudaErrorInvalidConfiguration, function.name.c_str());
     if (shared > function.most_shared) return fail(cudaErrorInvalidValue, function.name.c_str());
     load(function);
-    return enqueue(stream, {Work::Kernel, function.bind ? function.bind(arguments) : nullptr});
+    return enqueue(stream, {Work::Kernel, {}});
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void* entry, void** arguments) {
@@ -104,7 +102,6 @@ void __cudaRegisterFunction(void**, const char* entry, char*, const char* mangle
     char* plain = abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr);
     function.name = plain ? plain : mangled;
     free(plain);
-    function.bind = binder_for(function.name);
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {

@@ -1,5 +1,4 @@
 // Device and pinned memory, both mapped lazily, and the copies between them.
-#include <cuda.h>
 #include <sys/mman.h>
 
 #include <algorithm>

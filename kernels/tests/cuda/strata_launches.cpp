@@ -15,11 +15,6 @@ constexpr int kTokensPerRareFault = 20;
 std::atomic<int> waits_until_impatient{0};
 thread_local int experts_used = 1;  // by each token of the block that a stream is at
 
-bool has_fault(const char* name) {
-    static const std::string fault = getenv("STUB_CUDA_FAULT") ? getenv("STUB_CUDA_FAULT") : "";
-    return fault == name;
-}
-
 // Returns the counter that its bytes belong to.
 Counter check(Copy copy) {
     const Place from = copy.from ? place_of(copy.from, copy.bytes) : Place::Device, to = place_of(copy.to, copy.bytes);
@@ -90,13 +85,13 @@ std::function<void()> bind(void** arguments) {
 }  // namespace
 
 Binder stub::binder_for(const std::string& kernel_name) {
-    const std::pair<std::string, Binder> binders[] = {{"Post", bind<Post>},
-                                                      {"Fetch", bind<Fetch>},
-                                                      {"Collect", bind<Collect>},
-                                                      {"Gather", bind<Gather>},
-                                                      {"Pack", bind<Pack>}};
-    for (const auto& [job, binder] : binders) {
-        if (kernel_name.find("run<strata::gpu::" + job) != std::string::npos) return binder;
+    const std::pair<std::string, Binder> binders[] = {{"strata_post", bind<Post>},
+                                                      {"strata_fetch", bind<Fetch>},
+                                                      {"strata_collect", bind<Collect>},
+                                                      {"strata_gather", bind<Gather>},
+                                                      {"strata_pack", bind<Pack>}};
+    for (const auto& [name, binder] : binders) {
+        if (name == kernel_name) return binder;
     }
     return nullptr;
 }

@@ -1,5 +1,6 @@
 // Compiles only if gpu/abi.h and the test device agree with ggml's own headers. "cuda_context.h" is the start of
 // ggml_backend_cuda_context, which the test cuts from ggml-cuda/common.cuh.
+#include "cuda/ggml_stream.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cuda.h"
 #include "gpu/abi.h"
@@ -11,6 +12,7 @@ using cudaStream_t = struct CUstream_st*;
 
 using namespace strata::gpu;
 using namespace strata::tests;
+using strata::cuda::kMostDevices, strata::cuda::kStreamsPerDevice;
 
 #define SAME(mine, theirs) static_assert(int(mine) == int(theirs))
 #define SAME_AT(mine, field, theirs, their_field)                          \
@@ -28,9 +30,10 @@ SAME_AT(Event, device, ggml_backend_event, device); SAME_AT(Event, context, ggml
 SAME_AT(OptimizeParameters, keep_until, ggml_backend_graph_optimize_params, add_alloc_dep);
 SAME_AT(OptimizeParameters, data, ggml_backend_graph_optimize_params, user_data);
 
-#define CONTEXT(field) SAME_AT(CudaContextStart, field, ggml_backend_cuda_context, field)
-CONTEXT(device); CONTEXT(name); CONTEXT(copy_event); CONTEXT(streams);
-static_assert(sizeof(CudaContextStart::streams[0]) == sizeof(ggml_backend_cuda_context::streams[0]));
+using Context = ggml_backend_cuda_context;
+static_assert(offsetof(Context, device) == 0 && offsetof(Context, name) == sizeof(void*));
+static_assert(offsetof(Context, streams) == sizeof(void*) + sizeof(std::string) + sizeof(void*));
+static_assert(std::is_same_v<decltype(Context::streams), cudaStream_t[kMostDevices][kStreamsPerDevice]>);
 
 #define TRANSFER(index, field) ENTRY(Backend, transfers_and_plans, index, ggml_backend, field)
 TRANSFER(kUploadEntry, set_tensor_async); TRANSFER(kDownloadEntry, get_tensor_async);
