@@ -1,11 +1,13 @@
 """The plan against what llama.cpp then allocates."""
 
+import re
 import sys
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from strata_cli.base.errors import EngineError
 from strata_cli.planning.machine import Machine
 from strata_cli.planning.plan import GIB, MIB, RAM, ExpertEngine, Part, describe_plan, make_plan
 from tests.support.engines import assert_same_until_a_near_tie, complete, load, spec_of
@@ -110,3 +112,9 @@ def test_by_llama_cpps_sizes_a_12_gb_card_gives_the_flagships_experts_5_gb(tmp_p
         with Measurer(spec, library, devices) as measure:
             plan = make_plan(spec.shape, pc, spec.options, measure, ExpertEngine.STRATA)
         assert plan.size(Part.EXPERT_CACHE) >= 5 * 10**9 and plan.draft_tokens == 3 and not plan.estimated
+
+
+def test_a_log_without_the_compute_buffers_size_is_an_error_and_not_a_size_of_zero(tiny, monkeypatch):
+    monkeypatch.setattr("strata_cli.llama.measure.buffers._COMPUTE", re.compile("words that llama.cpp never logs"))
+    with pytest.raises(EngineError, match='logs no "compute buffer size"'):
+        Rig(tiny)
