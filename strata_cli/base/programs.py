@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,11 @@ def _quoted(word: str) -> str:
         return word
     escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)  # the program halves the backslashes before a quote
     return '"' + escaped.replace('"', '""') + '"'
+
+
+def as_typed(word: str) -> str:
+    """For a command that is shown to the user. On Windows, only double quotes suit both cmd.exe and PowerShell."""
+    return _quoted(word) if sys.platform == "win32" else shlex.quote(word)
 
 
 def batch_command(script: Path, arguments: Sequence[str]) -> Command:

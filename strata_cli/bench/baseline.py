@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from strata_cli.planning.machine import Installation
 
@@ -19,7 +19,7 @@ _SETS = {
     "FP16_VA": "ASIMDHP",
 }
 # numpy asks the processor, on every system.
-_PROCESSOR: Mapping[str, bool] = _multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+_PROCESSOR: Mapping[str, bool] = _multiarray_umath.__cpu_features__
 
 
 def unused_instructions(found: Installation, processor: Mapping[str, bool] = _PROCESSOR) -> list[str]:

@@ -16,6 +16,7 @@ from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
 from strata_cli.base.sampling import Sampling
 from strata_cli.base.text import format_size
+from strata_cli.bench.baseline import describe_generic, unused_instructions
 from strata_cli.bench.shaped_model import Geometry, write_shaped_model
 from strata_cli.llama.parent.isolated import inspect_installation, measure_gpu_engine
 from strata_cli.llama.parent.logit_error import LARGEST_ERROR, logit_error
@@ -101,6 +102,7 @@ def check_gpu(options: EngineOptions, reporter: Reporter, geometry: Geometry | N
         "passed": not any("problem" in result for result in results.values()),
         "system": {"strata": strata_cli.__version__, "os": platform.platform(), "processor": processor_name()},
         "installation": asdict(found),
+        "ggml_lacks": unused_instructions(found),
         "model": asdict(geometry) | {"cache_mib": int(spec.options.expert_cache)},
         "engines": results,
     }
@@ -136,6 +138,8 @@ def describe(report: Json) -> str:
         *_table(report["engines"]),
         "",
     ]
+    if report["ggml_lacks"]:
+        lines.append(describe_generic(report["ggml_lacks"]))
     for name, result in report["engines"].items():
         counters = ", ".join(f"{key} {value}" for key, value in result.get("counters", {}).items() if value)
         details = [result.get("problem"), *result.get("notices", ()), *result.get("plan", ()), counters]

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ def _check_gpu(options: EngineOptions, reporter: Reporter, *, as_json: bool) -> 
         raise typer.Exit(1)
 
 
-def _refuse_beside(what: str, others: dict[str, object]) -> None:
+def _refuse_beside(what: str, others: Mapping[str, object]) -> None:
     if given := [name for name, value in others.items() if value]:
         raise StrataError(f"{what}.\nLeave out {', '.join(given)}.")
 

@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -64,11 +65,18 @@ def verify(
     raise typer.Exit(failed)
 
 
+def _refuse_if_served(name: str) -> None:
+    from strata_cli.base.errors import StrataError
+    from strata_cli.clients.registry import running_servers
+
+    for server in running_servers(starting=True):
+        if server.model == name:
+            raise StrataError(f"The server at {server.url} is running {name}.\nRun `strata stop` first.")
+
+
 @app.command()
 def rename(name: _PackName, new_name: str) -> None:
     """Give a pack another name. Its source, and another tool's name for it, still mean it."""
-    from strata_cli.base.errors import StrataError
-    from strata_cli.clients.registry import running_servers
     from strata_cli.commands.terminal import TerminalReporter
     from strata_cli.packs.idle_settings import idle_tables
     from strata_cli.packs.names import require_name
@@ -76,9 +84,7 @@ def rename(name: _PackName, new_name: str) -> None:
 
     store, reporter = Store(), TerminalReporter()
     name = require_name(name, store)
-    for server in running_servers(starting=True):
-        if server.model == name:
-            raise StrataError(f"The server at {server.url} is running {name}.\nRun `strata stop` first.")
+    _refuse_if_served(name)
     print(f"Renamed {name} to {store.rename(name, new_name, reporter).name}.")
     for notice in idle_tables(store):
         reporter.notice(notice)
@@ -94,6 +100,8 @@ def remove(name: _PackName) -> None:
 
     store, reporter = Store(), TerminalReporter()
     name = require_name(name, store)
+    if sys.platform == "win32":  # which can't delete the weights while they are mapped
+        _refuse_if_served(name)
     manifest = next((pack.manifest for pack in store.readable() if pack.name == name), None)
     for path in store.remove(name, reporter):
         reporter.notice(f"Left {path}, which Strata didn't make, or which has been changed since.")

@@ -1,6 +1,5 @@
 """`strata chat` in a pipe: the answer goes to standard output, and everything else to standard error."""
 
-import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from functools import partial
 
 from strata_cli.base.errors import ContextOverflowError, StrataError
 from strata_cli.base.files import decode_text
+from strata_cli.base.programs import as_typed
 from strata_cli.base.progress import TaskProgress
 from strata_cli.base.text import encodable, format_size, printable
 from strata_cli.chat.chat_model import find_model
@@ -109,7 +109,7 @@ def _ask(question: QuestionStep, reporter: TerminalReporter) -> Consent:
     """Nobody can answer unless both the input and the question's output are a terminal."""
     label = question.tool.label
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        flag = f"--allow-tool {shlex.quote(label)}"
+        flag = f"--allow-tool {as_typed(label)}"
         reporter.notice(f"{label} was not run, since there is no terminal to ask on. {flag} allows it.")
         return Consent.NO
     _drop_typed_ahead()

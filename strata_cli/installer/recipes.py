@@ -65,7 +65,7 @@ def _cuda(system: System, venv: Path) -> Iterator[Recipe]:
 def _rocm(system: System) -> Iterator[Recipe]:
     """Nothing unless ROCm is installed."""
     named = [system.environment[name] for name in ("HIP_PATH", "ROCM_PATH") if name in system.environment]
-    programs = [str(Path(folder, "bin/hipconfig")) for folder in (*named, system.root / "opt/rocm")]
+    programs = [str(Path(folder, "bin/hipconfig")) for folder in (*named, str(system.root / "opt/rocm"))]
     for hipconfig in (*programs, "hipconfig"):
         if found := re.match(r"(\d+)\.(\d+)", system.output_of([hipconfig, "--version"])):
             break

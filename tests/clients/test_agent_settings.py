@@ -17,8 +17,10 @@ from strata_cli.clients.agents.catalogue import AGENTS, CONNECTIONS
 from strata_cli.clients.agents.settings import without_proxy
 from strata_cli.clients.agents.user_settings import parse_json
 from strata_cli.clients.registry import RunningServer
+from tests.support.program import write_program
 
 SERVER = RunningServer(os.getpid(), "http://127.0.0.1:9", "mine", 65_536, 4, False, "s3cret", "")
+FOLDER = "Zoë's 𝓯older" if sys.platform == "win32" else 'Zoë\'s "𝓯older"'
 GATEWAY = "https://gateway.invalid"
 # Stands in for `opencode debug config`: the inline settings, under those of an organisation.
 OPENCODE = """
@@ -39,9 +41,10 @@ def write(tmp_path, home, monkeypatch):
     for name in list(os.environ):
         if name.upper().startswith(("CLAUDE_", "CODEX_", "OPENCODE_", "QWEN_", "NO_PROXY")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "user"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    write("bin/opencode", f"#!{sys.executable}{OPENCODE}").chmod(0o755)
+    write_program(tmp_path / "bin" / "opencode", OPENCODE)
     monkeypatch.chdir(write("project/src/main.py", "").parent)
     monkeypatch.setattr(claude_config, "_MANAGED_FOLDER", tmp_path / "system")
     monkeypatch.setattr(codex_config, "_SYSTEM_FOLDER", tmp_path / "system")
@@ -51,7 +54,7 @@ def write(tmp_path, home, monkeypatch):
 
 def invoke(agent, *arguments):
     AGENTS[agent].check_arguments(arguments)
-    return AGENTS[agent].invocation(SERVER, Path.cwd().parents[1] / 'Zoë\'s "𝓯older"', arguments)
+    return AGENTS[agent].invocation(SERVER, Path.cwd().parents[1] / FOLDER, arguments)
 
 
 def claude_settings(*arguments):
@@ -233,8 +236,17 @@ def test_files_for_clients_are_private_and_replace_only_stratas_own(home, write)
         catalogue = tomllib.loads(CONNECTIONS["codex"](SERVER).settings)["model_catalog_json"]
         config = Path(shlex.split(CONNECTIONS["lm-eval"](SERVER).settings)[-2])
     assert (Path(catalogue).name, config.name) == ("mine-2.json", "9-2.yaml")
-    assert [path.read_text() for path in theirs] == before and config.stat().st_mode & 0o077 == 0
+    assert [path.read_text() for path in theirs] == before
+    assert sys.platform == "win32" or config.stat().st_mode & 0o077 == 0
     assert yaml.safe_load(config.read_text())["model_args"]["auth_token"] == "s3cret"
+
+
+def test_on_windows_printed_commands_are_in_its_own_syntax(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        harness, app = CONNECTIONS["lm-eval"](replace(SERVER, api_key=None)), CONNECTIONS["open-webui"](SERVER)
+    assert '--model_args "model=mine,' in harness.settings
+    assert '$env:OPENAI_API_KEY="$env:STRATA_API_KEY"; ' in app.settings and "PowerShell" in app.instruction
 
 
 def test_editors_get_the_address_and_the_real_context():

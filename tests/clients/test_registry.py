@@ -22,6 +22,7 @@ from strata_cli.clients.logs import find_log, new_log
 from strata_cli.clients.registry import RunningServer, registered, running_servers, stop_server, the_server
 from strata_cli.commands import servers
 from strata_cli.engine.types.events import FinishReason
+from tests.support.links import make_link
 from tests.support.program import eventually, fails, is_gone, serving, succeeds
 from tests.support.scripted import ScriptedModel, scripted_server
 
@@ -76,15 +77,17 @@ def forbid(monkeypatch, module, function, is_forbidden):
     monkeypatch.setattr(module, function, guarded)
 
 
-def test_a_strangers_files_outlive_servers_and_their_logs(home, tmp_path):
+@pytest.mark.parametrize("with_links", [False, True])
+def test_a_strangers_files_outlive_servers_and_their_logs(home, tmp_path, with_links):
     pid, oldest = os.getpid(), "logs/serve-20000101-000000"
     names = ["servers/minecraft.json", "servers/1.json", f"servers/{pid}.json", f"servers/{pid}-2.lock"]
     for name in [*names, "servers/1.lock", "logs/serve-web.log", f"{oldest}-aaaa.log"]:
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text("" if name == "servers/1.lock" else '{"format": 1, "pid": 1}')
     (tmp_path / "kept.log").write_text("Log of a server of Strata 0.2.0\n")
-    (home / f"{oldest}-bbbb.log").symlink_to(tmp_path / "kept.log")
-    (home / f"servers/{pid}-3.lock").symlink_to(tmp_path / "absent")
+    if with_links:
+        make_link(home / f"{oldest}-bbbb.log", tmp_path / "kept.log")
+        make_link(home / f"servers/{pid}-3.lock", tmp_path / "absent")
     before = contents(tmp_path)
     with pytest.raises(StrataError, match="No server has run"):
         find_log(None)
@@ -102,7 +105,7 @@ def test_a_folders_name_that_is_taken_is_left_alone(home, tmp_path, kind):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     for name in ("servers", "logs"):
         if kind == "link":
-            (home / name).symlink_to(elsewhere)
+            make_link(home / name, elsewhere)
         else:
             (home / name).write_text("mine")
     with registered(SERVER):

@@ -1,7 +1,6 @@
 """`strata chat --server`, and tools through it: the real program, on a server whose models are scripted."""
 
 import os
-import pty
 import signal
 import socket
 import subprocess
@@ -148,8 +147,9 @@ def test_ctrl_c_again_and_again_leaves_no_busy_server(home):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 def test_on_a_terminal_one_answer_asks(home):
-    server, (terminal, child_end) = Setup(home), pty.openpty()
+    server, (terminal, child_end) = Setup(home), os.openpty()
     with server_of(ScriptedModel(calling("die") + calling("echo", text="hi"), "Done")) as url:
         command = [*STRATA, "chat", "--server", url, "--api-key", "sesame", "-p", "Go"]
         process = subprocess.Popen(command, stdin=child_end, stdout=subprocess.PIPE, stderr=child_end)

@@ -1,5 +1,6 @@
 """What users of other tools type, and completion in a shell."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -35,7 +36,7 @@ def test_another_tools_word_is_answered_with_ours(home, typed, ours):
     assert result.exit_code == 2 and ours in result.output
 
 
-@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.skipif(os.name != "posix" or not shutil.which("bash"), reason="needs bash and a POSIX system")
 def test_bash_completes_commands_flags_and_models(home, tmp_path, monkeypatch):
     for name in ("HOME", "OLLAMA_MODELS", "LLAMA_CACHE"):
         monkeypatch.setenv(name, str(tmp_path))

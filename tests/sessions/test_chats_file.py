@@ -1,3 +1,4 @@
+import os
 import sqlite3
 from contextlib import closing
 
@@ -13,6 +14,7 @@ from strata_cli.sessions.database import ChatStore
 from strata_cli.sessions.deletion import delete_chat
 from strata_cli.sessions.preferences import Preferences
 from strata_cli.sessions.saved_chat import Chat, Entry
+from tests.support.links import make_link
 
 # As both releases with version 1 wrote it, down to a deleted chat in the free pages.
 VERSION_1 = """
@@ -133,9 +135,9 @@ STRANGERS = {
     "similar database": lambda path: write_database(path, "CREATE TABLE chats (id); PRAGMA user_version = 1"),
     "log": lambda path: path.with_name("chats.sqlite-wal").write_text("mine"),
     "journal": lambda path: path.with_name("chats.sqlite-journal").write_text("mine"),
-    "linked journal": lambda path: path.with_name("chats.sqlite-shm").symlink_to("empty"),
-    "link": lambda path: path.symlink_to("empty"),
-    "dangling link": lambda path: path.symlink_to("nothing"),
+    "linked journal": lambda path: make_link(path.with_name("chats.sqlite-shm"), "empty"),
+    "link": lambda path: make_link(path, "empty"),
+    "dangling link": lambda path: make_link(path, "nothing"),
     "folder": lambda path: path.mkdir(),
 }
 
@@ -152,8 +154,8 @@ def test_what_is_not_stratas_is_refused_and_left_as_it_is(home, kind):
 
 
 def test_a_link_to_stratas_own_chats_is_followed(home, tmp_path):
-    write_database(tmp_path / "moved #1?.sqlite", VERSION_1)
+    write_database(moved := tmp_path / ("moved #1.sqlite" if os.name == "nt" else "moved #1?.sqlite"), VERSION_1)
     home.mkdir()
-    (home / "chats.sqlite").symlink_to(tmp_path / "moved #1?.sqlite")
+    make_link(home / "chats.sqlite", moved)
     with closing(ChatStore()) as store:
         assert store.latest().id == "one" and (home / "chats.sqlite").is_symlink()

@@ -15,7 +15,7 @@ from strata_cli.chat.conversation import Tool
 from strata_cli.sessions.tools import connection
 from strata_cli.sessions.tools.toolbox import ServerTool, Toolbox, ToolSettings
 from tests.support.mcp_server import Setup
-from tests.support.program import eventually, is_gone
+from tests.support.program import AWKWARD_WORDS, eventually, is_gone, write_program
 
 
 class Listener(Reporter):
@@ -42,6 +42,14 @@ def test_a_server_gets_only_the_variables_that_its_entry_names_and_not_the_curre
         assert "image/png was left out" in call("picture")[0]
     assert [name for name, value in seen.items() if "secret" in value] == ["GIVEN"]
     assert (seen["GIVEN"], seen["DEBUG"], seen["PORT"], seen["folder"]) == ("secret WANTED", "true", "80", str(home))
+
+
+def test_a_servers_arguments_stay_text(home):
+    source = "import json, sys\nopen('arguments', 'w').write(json.dumps(sys.argv[1:]))"
+    write_program(home / "bin" / "npx", source)
+    Setup(home, command="npx", args=AWKWARD_WORDS, env={"PATH": str(home / "bin")})
+    with started():
+        assert json.loads((home / "arguments").read_text()) == AWKWARD_WORDS and not (home / "made").exists()
 
 
 def test_structured_data_is_kept_unless_the_text_repeats_it(home):

@@ -18,8 +18,12 @@ STRATA = [sys.executable, "-P", "-m", "strata_cli"]
 # What a shell, and above all cmd.exe, would change or obey.
 AWKWARD_WORDS = [
     *("plain", "", "two words", "a&echo>made", 'a" & echo>made & "b', '"', "a|b", "<in", "a^b", "(a)", "a=b,c;d"),
-    *("%PATH%", "100%", "%1", "!PATH!", "$HOME", "ends in\\", 'a\\"b', '{"key": "a & b"}', "café"),
+    *("!PATH!", "$HOME", "ends in\\", 'a\\"b', '{"key": "a & b"}', "café"),
 ]
+if not (
+    sys.platform == "win32" and "WINEPREFIX" in os.environ
+):  # unlike Windows, Wine expands a variable's value again
+    AWKWARD_WORDS += ["%PATH%", "100%", "%1"]
 
 
 def write_program(path, source):

@@ -1,6 +1,5 @@
 import io
 import os
-import pty
 import select
 import subprocess
 from contextlib import closing, suppress
@@ -301,9 +300,10 @@ async def test_a_long_prompt_shows_progress(chatting):
         assert f" {size // 2}/{size} tokens" in user.screen
 
 
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 @piloted
 async def test_after_kill_9_in_mid_reply_the_partial_answer_is_there(chatting, smol):
-    terminal, child_end = pty.openpty()
+    terminal, child_end = os.openpty()
     process = subprocess.Popen(
         [*STRATA, "chat", smol, "--temperature", "0"], stdin=child_end, stdout=child_end, stderr=child_end
     )

@@ -1,5 +1,6 @@
 """What the chat app keeps, shows and deletes."""
 
+import sys
 from contextlib import closing
 
 import pytest
@@ -104,7 +105,10 @@ async def test_any_message_can_be_edited_and_earlier_versions_reopened_or_delete
 
 @piloted
 async def test_export_credits_each_model_and_replaces_nothing(chatting, tmp_path):
-    (tmp_path / "link.md").symlink_to(tmp_path / "target.md")
+    if sys.platform == "win32":  # where links need a privilege
+        (tmp_path / "link.md").touch()
+    else:
+        (tmp_path / "link.md").symlink_to(tmp_path / "target.md")
     async with chatting("One", "Two", " more") as (user, _):
         for name, text in (("a", "First"), ("b", "Second"), ("c", "/continue")):
             user.app.responder.name = name

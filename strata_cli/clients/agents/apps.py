@@ -1,6 +1,7 @@
 """Editors and chat apps, which Strata can't start: it only prints their settings."""
 
 import json
+import sys
 
 from strata_cli.clients.agents.settings import TIMEOUT_SECONDS, ClientSettings, key_reference, reply_room
 from strata_cli.clients.registry import RunningServer
@@ -49,13 +50,15 @@ def continue_(server: RunningServer) -> ClientSettings:
 
 
 def open_webui(server: RunningServer) -> ClientSettings:
+    is_windows = sys.platform == "win32"
     variables = {
         "OPENAI_API_BASE_URL": f"{server.url}/v1",
-        "OPENAI_API_KEY": key_reference(server, '"$%s"'),
+        "OPENAI_API_KEY": key_reference(server, "$env:%s" if is_windows else '"$%s"'),
         "AIOHTTP_CLIENT_TIMEOUT": TIMEOUT_SECONDS,
     }
-    settings = " ".join(f"{name}={value}" for name, value in variables.items())
+    pattern, where = ('$env:{}="{}";', " in PowerShell") if is_windows else ("{}={}", "")
+    settings = " ".join(pattern.format(name, value) for name, value in variables.items())
     return ClientSettings(
-        "Run this. If Open WebUI has run before, add the address in its admin settings, under Connections.",
+        f"Run this{where}. If Open WebUI has run before, add the address in its admin settings, under Connections.",
         f"{settings} open-webui serve --host 127.0.0.1 --port 3000",
     )

@@ -23,10 +23,9 @@ def missing_details(spec: ModelSpec) -> list[str]:
     machine, devices = find_devices(library, None, None)
     with Measurer(spec, library, devices) as measure:
         buffers = measure(make_plan(spec.shape, machine, spec.options), spec.options)
-    sizes = {"KV cache": buffers.kv, "recurrent state": buffers.state, "compute buffers": buffers.compute}
-    return missing + [
-        f"a log line with the planned size of the {name}" for name in sizes if not any(sizes[name].values())
-    ]
+    sizes = {"KV cache": buffers.kv, "recurrent state": buffers.state}  # with no compute buffers, `measure` raises
+    unplanned = [name for name, by_layer in sizes.items() if not any(by_layer.values())]
+    return missing + [f"a log line with the planned size of the {name}" for name in unplanned]
 
 
 def run_briefly(spec: ModelSpec) -> tuple[list[Floats], list[str]]:
