@@ -4,6 +4,7 @@ The agent reads Python's standard library, a piece at each turn. What the model 
 """
 
 import json
+import random
 import sysconfig
 import time
 from bisect import bisect_left
@@ -34,10 +35,12 @@ _TOOLS = (
     _tool("read", "Reads one page of a file.", path="string", page="integer"),
     _tool("edit", "Replaces text in a file.", path="string", old="string", new="string"),
 )
-_OPENING = (
-    Message("system", ["You are a coding agent. Use the tools, one call at a time."]),
-    Message("user", ["Read this library page by page, and correct any comment that is out of date."]),
-)
+
+
+def _new_opening() -> list[Message]:
+    """Each run's is its own, or a server would find the turns of an earlier run in its prefix cache."""
+    task = f"Task {random.randrange(10**5, 10**6)}: read this library page by page, and correct any outdated comment."
+    return [Message("system", ["You are a coding agent. Use the tools, one call at a time."]), Message("user", [task])]
 
 
 def context_needed(depth: int, rounds: int) -> int:
@@ -69,6 +72,7 @@ def _exchanges(model: ChatModel, count: int) -> list[Message]:
 class _Loop:
     def __init__(self, model: ChatModel, depth: int, rounds: int) -> None:
         enough = depth // _RESULT_TOKENS + 1
+        self._opening = _new_opening()
         self._exchanges = _exchanges(model, enough + rounds)
         self._turns_taken: Counter[Subject] = Counter()
 
@@ -83,7 +87,7 @@ class _Loop:
             )
 
     def _conversation(self, exchanges: int) -> list[Message]:
-        return [*_OPENING, *self._exchanges[: 2 * exchanges]]
+        return [*self._opening, *self._exchanges[: 2 * exchanges]]
 
     def time_next_turn(self, subject: Subject, seed: int) -> float:
         """A subject's first turn, which is the warm-up, reads the whole history."""

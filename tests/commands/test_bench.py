@@ -74,7 +74,8 @@ def test_a_generic_baseline_is_named_in_the_results_and_the_table(tiny, monkeypa
 def test_an_agents_turn_reads_only_what_is_new_here_and_over_http(tiny):
     with serving(tiny) as server:
         spec = spec_of(tiny, max_context=None)
-        results = session.Benchmark(spec, server.url, session.Choices(2, "agent", 2000)).run(Reporter())
+        for _ in range(2):  # the server's cache still holds the first run's turns
+            results = session.Benchmark(spec, server.url, session.Choices(2, "agent", 2000)).run(Reporter())
     (row,) = results["workloads"]
     assert (row["name"], row["unit"], results["generic_baseline"]) == ("agent turn at depth 2000", "s", None)
     tokens = row["strata"]["tokens_per_request"]
