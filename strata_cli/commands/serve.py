@@ -35,6 +35,7 @@ def serve(
     engine: EngineOptions,
 ) -> None:
     """Serve a model, and any pack that a request names, on the APIs of OpenAI, Anthropic, llama-server and Ollama."""
+    from strata_cli.base.code_digest import running_code
     from strata_cli.chat.chat_model import find_model
     from strata_cli.clients.background import start_in_background
     from strata_cli.commands.loading import start_model
@@ -43,6 +44,7 @@ def serve(
     from strata_cli.server import run
     from strata_cli.server.packs import PackSource
 
+    running_code()  # notes it now, since Strata may be updated during a long download
     reporter = TerminalReporter()
     warn_if_exposed(server, reporter)
     with run.claim_port(server) as listener:

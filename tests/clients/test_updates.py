@@ -5,9 +5,10 @@ import os
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
 import strata_cli
-from strata_cli.base.code_digest import CodeDigest, code_on_disk
+from strata_cli.base.code_digest import CodeDigest, code_on_disk, running_code
 from strata_cli.base.errors import StrataError
 from strata_cli.base.progress import Reporter
 from strata_cli.clients import named_servers, records
@@ -15,6 +16,7 @@ from strata_cli.clients.address import named_server
 from strata_cli.clients.logs import find_log, new_log
 from strata_cli.clients.registry import RunningServer, registered, the_server
 from strata_cli.commands import servers
+from strata_cli.commands.main import app
 from strata_cli.server import host as host_module
 from strata_cli.server.host import SwapPolicy
 from tests.support.program import eventually
@@ -76,3 +78,15 @@ def test_the_server_says_so_when_it_next_loads_a_model(monkeypatch, caplog):
         eventually(lambda: host.loads)
         assert client.post("/v1/completions", json={"model": "second", "prompt": "Hi"}).status_code == 200
     assert "updated since this server started" in caplog.text
+
+
+def test_an_update_during_a_servers_download_is_not_taken_for_its_code(home, monkeypatch, request):
+    def download(*_):
+        monkeypatch.setattr("strata_cli.base.code_digest.code_on_disk", lambda: UPDATED)
+        raise StrataError("The download ends here.")
+
+    monkeypatch.setattr("strata_cli.chat.chat_model.find_model", download)
+    running_code.cache_clear()
+    request.addfinalizer(running_code.cache_clear)
+    assert "ends here" in str(CliRunner().invoke(app, ["serve", "--port", "0"]).exception)
+    assert running_code() != UPDATED
