@@ -33,7 +33,7 @@ def import_bindings() -> Any:
     try:
         # The system's libraries first: a llama.cpp that was built with its toolkit may need newer ones than a wheel's.
         import llama_cpp
-    except RuntimeError:
+    except (RuntimeError, OSError):
         try:
             _offer_cuda_libraries()
             import llama_cpp

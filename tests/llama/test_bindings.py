@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.cuda_users import start_llama_cpp, write_library
+from tests.support.program import fails
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the libraries are built for Linux")
 
@@ -25,3 +26,7 @@ def test_cudas_libraries_come_from_the_system_or_else_from_nvidias_wheels_or_are
 
     refusal = start_llama_cpp(folder, needed, tmp_path / "empty").stderr.rpartition("EngineError: ")[2]
     assert "libcublas.so.99" in refusal and "run the set-up again" in refusal
+
+
+def test_a_library_that_is_missing_gets_the_same_advice(home, tiny, tmp_path):
+    assert "run the set-up again" in fails("chat", tiny, "-p", "Hi", env={"LLAMA_CPP_LIB_PATH": str(tmp_path)})
