@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from strata_cli.planning.shape import Layer
 
-# The routes of a whole layer are told from those of the others, and the last one sees only some of a prompt's tokens.
+# A GPU's last layers always use the cache. A whole layer's routes can't be counted, and are taken to be as many as a
+# cached layer's. That takes two, since the model's last layer gets only the tokens whose logits are wanted.
 _NEVER_WHOLE = 2
 
 

@@ -59,9 +59,8 @@ class HttpServer(uvicorn.Server):
                 tasks.create_task(self._attach(connection))
 
     async def _attach(self, connection: socket.socket) -> None:
-        with suppress(
-            OSError
-        ):  # asyncio leaves this out on Windows, where each token would wait for the last one's ACK
+        # asyncio leaves this out on Windows, where each token would wait for the last one's ACK.
+        with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
             await asyncio.get_running_loop().connect_accepted_socket(self._protocol, connection)

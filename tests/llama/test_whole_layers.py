@@ -28,3 +28,22 @@ def test_whole_layers_change_no_answer_and_their_routes_are_counted(home, tmp_pa
     )
     assert mean_kl_divergence(expected.logits, found.logits) < 0.01
     assert 0.25 < found.share_on_gpu < 1 and found.reported.hit_rate == pytest.approx(found.share_on_gpu)
+
+
+def read_with_no_cache_in_llama_cpp(*arguments):
+    """The check's routes all reach the CPU, as they do when llama.cpp passes its cache by."""
+    from strata_cli.llama.loader import Loader
+
+    def open_context(loader, model, parameters, undo, real=Loader.open_context):
+        parameters.moe_cache_size = 0
+        return real(loader, model, parameters, undo)
+
+    Loader.open_context = open_context
+    return read(*arguments)
+
+
+def test_a_cache_that_gets_no_hits_is_given_up(home, tiny):
+    with rpc_device() as (endpoint, _):
+        spec = spec_of(tiny, rpc=endpoint, expert_cache="1", threads=1)
+        info = play(read_with_no_cache_in_llama_cpp, spec, CHAIN, SIZES[:2]).info
+    assert any("got no hits" in notice for notice in info.notices) and not info.plan.size(Part.EXPERT_CACHE)
