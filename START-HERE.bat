@@ -1,10 +1,11 @@
 @echo off
 rem Installs Strata into .venv if it has to, then runs `strata ARGS`. `START-HERE.bat test` runs the tests.
 setlocal
-set "FOUND="
-py -3 -c "" >nul 2>&1 && set "FOUND=py -3"
-if not defined FOUND python -c "" >nul 2>&1 && set "FOUND=python"
-if not defined FOUND goto no_python
+set "FOUND=py -3"
+%FOUND% -c "" >nul 2>&1
+if not "%ERRORLEVEL%"=="0" set "FOUND=python"
+%FOUND% -c "" >nul 2>&1
+if not "%ERRORLEVEL%"=="0" goto no_python
 
 %FOUND% "%~dp0strata_cli\installer\start.py" %*
 set "STATUS=%ERRORLEVEL%"

@@ -44,14 +44,15 @@ def bench(
     ] = None,
     rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Timed rounds of each workload.")] = 5,
     only: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Run only the workloads that start with these.")
+        str | None, typer.Option(metavar="A,B", help="Run only the workloads that start with these, such as agent.")
     ] = None,
     depth: Annotated[
         int | None,
         typer.Option(metavar="N", min=1024, max=2**24, help="Also time an agent's turns, N tokens into its work."),
     ] = None,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Measure OTHER's KL divergence from MODEL on this text.")
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, help="Measure OTHER's KL divergence from MODEL on this text."),
     ] = None,
     text_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**20, help="How much of the text to use. Default: 2,048.")

@@ -23,11 +23,11 @@ def build_options(folder):
 
 
 def vulkan_wheel(folder):
-    """To shorten the build, it can't see images, and its C++ is not optimized. The time goes in lavapipe anyway."""
+    """To shorten the build, its C++ is not optimized. The time goes in lavapipe anyway."""
     target = package_folder(folder / "index", "vulkan")
     if not any(target.glob("*.whl")):
         tools = build_tools(folder)
-        options = [*build_options(folder), "-DLLAVA_BUILD=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"]
+        options = [*build_options(folder), "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"]
         shutil.move(build_wheel(unpack_source(folder / "source", tools), tools, *options), target)
         shutil.rmtree(folder / "source")
     return next(target.glob("*.whl"))

@@ -36,7 +36,7 @@ class Pc:
         copy_project(self.folder)
 
     def start_here(self, *arguments):
-        command = ("cmd", "/c", "START-HERE.bat", *arguments)
+        command = ("cmd", "/c", r".\START-HERE.bat", *arguments)  # Wine would take the bare name for `start`
         return self.wine.succeeds(*command, cwd=self.folder, variables=self._variables)
 
     @contextmanager

@@ -35,10 +35,12 @@ def _network_variables():
 class Wine:
     def __init__(self, folder):
         self.python, self.drive = folder / "python", folder / "prefix/drive_c"
+        self._system_calls = folder / "system_calls.so"
         self.environment = _network_variables() | {
             "HOME": str(folder),
             "PATH": os.environ["PATH"],  # for Wine itself, whose programs get WINEPATH in its place
             "LC_ALL": "C.UTF-8",  # how Wine spells file names
+            "LD_PRELOAD": str(self._system_calls),
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
             # Wine's own C library lacks functions that Python's packages call. Mono and Gecko would be downloaded.
@@ -65,6 +67,7 @@ class Wine:
         """Sets up what is missing. Whatever still runs on this PC at the end is stopped."""
         require_packages("wine64", "g++-mingw-w64-x86-64-posix")
         self._install_python()
+        call("cc", "-shared", "-fPIC", "-o", self._system_calls, Path(__file__).with_name("wine_system_calls.c"))
         self.drive.parent.mkdir(exist_ok=True)
         with subprocess.Popen([_SERVER, "--foreground", "--persistent"], env=self.environment) as server:
             try:
