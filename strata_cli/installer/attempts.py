@@ -1,106 +1,127 @@
-"""Tries the recipes in turn, says why each was passed over, and remembers that so as not to try it at every start."""
+"""Tries the recipes in turn, and says why each was passed over. What works is given up only for something better."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from strata_cli.installer.choice import Choice, last_choice, present_wishes, save_choice
 from strata_cli.installer.compilers import find_compiler
 from strata_cli.installer.hardware import SetupError, System
 from strata_cli.installer.jobs import StepError, run_steps, say
 from strata_cli.installer.recipes import Recipe, find_recipes
 from strata_cli.installer.steps import Planner, Step
-from strata_cli.installer.wheels import WheelSource, available_kinds, find_wheel_source, is_source_build_wanted
+from strata_cli.installer.wheels import WheelSource, available_kinds, find_wheel_source
+
+_WHEELS_PER_BACKEND = 2  # CUDA has many, each a large download, and a fault seldom lies in the release
 
 
 class Attempts:
     def __init__(self, root: Path, system: System, extras: Sequence[str], arguments: Sequence[str]) -> None:
         """`arguments` are those that `strata` is about to be run with."""
-        self._root, self._system, self._extras, self._arguments = root, system, extras, arguments
-        self._planner = Planner(root, system)
-        self.python, self.records = self._planner.python, root / ".venv" / "setup"
-        self._passed_over_file = self.records / "passed-over.txt"
-        recipes = find_recipes(system, root / ".venv")
-        wants_source = is_source_build_wanted(system, arguments)
-        self._all_recipes = [recipe for recipe in recipes if not (recipe.wheel and wants_source)]
+        self._root, self._extras, self._arguments = root, extras, arguments
+        self._last, self._present_wishes = last_choice(root, system), present_wishes(system, arguments)
+        self._wishes = {**self._last.wishes, **self._present_wishes}
+        self._system = replace(system, environment={**system.environment, **self._wishes})
+        self._planner = Planner(root, self._system)
+        self._records = root / ".venv" / "setup"
+        self._recipes = [recipe for recipe in find_recipes(self._system, root / ".venv") if self._is_allowed(recipe)]
+
+    def _is_allowed(self, recipe: Recipe) -> bool:
+        return not (recipe.wheel and self._wishes.get("STRATA_WHEELS") == "none")
 
     def _pending(self, steps: Sequence[Step]) -> list[Step]:
-        done = {path.stem: path.read_text() for path in self.records.glob("*.done")} if self.python.exists() else {}
+        records = self._records.glob("*.done") if self._planner.python.exists() else ()
+        done = {path.stem: path.read_text() for path in records}
         return [step for step in steps if done.get(step.name) != step.fingerprint]
 
     def _is_installed(self, recipe: Recipe) -> bool:
         checks = [self._planner.check_step(recipe)] if recipe.wheel else []
-        return not self._pending([self._planner.llama_step(recipe), *checks])
-
-    def _passed_over(self) -> set[str]:
-        """The fingerprints of the recipes that could not be had, or that failed."""
-        return set(self._passed_over_file.read_text().split()) if self._passed_over_file.exists() else set()
+        return not recipe.obstacle and not self._pending([self._planner.llama_step(recipe), *checks])
 
     def _worth_trying(self) -> list[Recipe]:
         """What is installed gives way only to a better backend that has not been tried, as after a new driver."""
-        recipes = self._all_recipes
-        installed = next((recipe for recipe in recipes if not recipe.obstacle and self._is_installed(recipe)), None)
-        if installed is None:
-            return recipes
-        place, passed_over = recipes.index(installed), self._passed_over()
-        better = [recipe for recipe in recipes[:place] if recipe.backend != installed.backend and not recipe.obstacle]
-        untried = [recipe for recipe in better if self._planner.llama_step(recipe).fingerprint not in passed_over]
-        return untried + recipes[place:]
+        last = self._last.recipe
+        # The last recipe may not be found again: its compiler has gone, or the card's driver is being updated.
+        known = [*self._recipes, last] if last and self._is_allowed(last) else self._recipes
+        if installed := next(filter(self._is_installed, known), None):
+            better = [recipe for recipe in self._recipes if recipe.rank < installed.rank and not recipe.obstacle]
+            return [*(recipe for recipe in better if self._mark(recipe) not in self._last.passed_over), installed]
+        if last and self._wishes != self._last.wishes:  # such as --rpc, which is not worth the GPU unless the user says
+            return [recipe for recipe in self._recipes if recipe.rank <= last.rank] or self._recipes
+        return self._recipes
+
+    def _mark(self, recipe: Recipe) -> str:
+        return self._planner.llama_step(recipe).fingerprint
 
     def is_up_to_date(self) -> bool:
         best = self._worth_trying()[0]
-        return not best.obstacle and not self._pending(self._planner.steps(best, self._extras))
+        is_recorded = (best, self._wishes) == (self._last.recipe, self._last.wishes)
+        return is_recorded and not self._pending(self._planner.steps(best, self._extras))
 
     def _with_wheels_at_hand(self, recipes: Sequence[Recipe], source: WheelSource) -> list[Recipe]:
         """Leaves out the wheels that can't be had, and says so."""
         wanted = [recipe for recipe in recipes if recipe.wheel and not self._is_installed(recipe)]
-        if source.index is None:  # a wheel there has no kind, so it is tried as each backend's best
-            asked = list({recipe.backend: recipe for recipe in reversed(wanted)}.values())
-        else:
-            asked = wanted
-        kinds, log = [str(recipe.wheel) for recipe in asked], self.records / "wheels.log"
-        found = available_kinds(self._system, self.python, source, self._planner.llama_requirement, kinds, log)
-        kept = [recipe for recipe in recipes if recipe not in wanted or recipe.wheel in found]
-        served = {recipe.backend for recipe in kept if recipe.wheel}
-        if lacking := [*dict.fromkeys(recipe.backend for recipe in wanted if recipe.backend not in served)]:
+        backends = {recipe.backend: [str(r.wheel) for r in wanted if r.backend == recipe.backend] for recipe in wanted}
+        # Among pip's own sources a wheel has no kind, so it is tried as each backend's best.
+        asked = [kind for kinds in backends.values() for kind in (kinds if source.index else kinds[:1])]
+        log, requirement = self._records / "wheels.log", self._planner.llama_requirement
+        found = available_kinds(self._system, self._planner.python, source, requirement, asked, log)
+        at_hand = {name: [k for k in kinds if k in found][:_WHEELS_PER_BACKEND] for name, kinds in backends.items()}
+        if lacking := [backend for backend, kinds in at_hand.items() if not kinds]:
             say(f"No prebuilt llama.cpp for {' or '.join(lacking)} can be had from {source}. See {log}.")
-        return kept
+            if source.advice:
+                say(source.advice)
+        return [recipe for recipe in recipes if recipe not in wanted or recipe.wheel in at_hand[recipe.backend]]
 
     def _run(self, planner: Planner, recipe: Recipe) -> None:
-        if recipe.obstacle:
-            raise SetupError(recipe.obstacle)
-        steps = self._pending(planner.steps(recipe, self._extras))
-        if self._arguments and any(step.name == "llama.cpp" for step in steps):
-            steps.append(planner.model_step(self._arguments))
-        run_steps(steps, self.records)
+        if not self._pending([planner.llama_step(recipe)]):
+            run_steps(self._pending(planner.steps(recipe, self._extras)), self._records)
+            return
+        paths = (self._records / "llama.cpp.done", self._records / "check.done")
+        earlier = {path: path.read_text() for path in paths if path.exists()}
+        paths[1].unlink(missing_ok=True)
+        head_start = [planner.model_step(self._arguments)] if self._arguments else []
+        try:
+            run_steps([*self._pending(planner.steps(recipe, self._extras)), *head_start], self._records)
+        except StepError as error:
+            if error.step.name in ("cuda", "llama.cpp"):  # pip has then left the earlier llama.cpp as it was
+                for path, fingerprint in earlier.items():
+                    path.write_text(fingerprint)
+            raise
 
     def _first_that_works(self, planner: Planner, recipes: Sequence[Recipe]) -> Recipe:
-        for recipe in recipes[:-1]:
-            if recipe.obstacle:
-                say(recipe.obstacle)
+        problem = ""
+        for recipe in recipes:
+            if problem:
+                say(f"{problem}\nTrying the next way to get llama.cpp.")
+            problem = recipe.obstacle
+            if problem:
                 continue
             try:
                 self._run(planner, recipe)
             except StepError as error:
+                problem = str(error)
                 if not error.step.tries_recipe:
                     raise
-                say(f"{error}\nTrying the next way to get llama.cpp.")
             else:
                 return recipe
-        self._run(planner, recipes[-1])
-        return recipes[-1]
+        needs_gpu = recipes[-1].backend not in ("CPU", "Metal")
+        raise SetupError(f"{problem}\nTo do without the GPU, set STRATA_GPU=none." if needs_gpu else problem)
 
     def run(self) -> None:
         """Needs the virtual environment."""
         compiler, candidates = find_compiler(self._system, self._root / ".venv"), self._worth_trying()
         recipes, source = candidates, None
-        if not candidates[0].obstacle and self._is_installed(candidates[0]):
-            recipes = candidates[:1]
-        elif any(recipe.wheel for recipe in candidates):
-            source = find_wheel_source(self._system, self.python)
-            recipes = self._with_wheels_at_hand(candidates, source)
+        if not self._is_installed(candidates[0]):
+            if kept := [f"{name}={value}" for name, value in self._wishes.items() if name not in self._present_wishes]:
+                say(f"Keeping {' and '.join(kept)} from the last set-up. STRATA_GPU=auto chooses afresh.")
+            if any(recipe.wheel for recipe in candidates):
+                source = find_wheel_source(self._system, self._planner.python)
+                recipes = self._with_wheels_at_hand(candidates, source)
         chosen = self._first_that_works(Planner(self._root, self._system, compiler, source), recipes)
-        better = [recipe for recipe in candidates[: candidates.index(chosen)] if recipe.backend != chosen.backend]
+        better = [recipe for recipe in candidates if recipe.rank < chosen.rank]
         if better:
             again = f"To try {better[0].backend} again, run the set-up once with STRATA_GPU={better[0].wish}."
             say(f"Strata will use {'only the CPU' if chosen.backend == 'CPU' else chosen.backend}. {again}")
-        tried = {self._planner.llama_step(recipe).fingerprint for recipe in better if not recipe.obstacle}
-        self._passed_over_file.write_text("\n".join(sorted(self._passed_over() | tried)))
+        passed_over = {*self._last.passed_over, *(self._mark(recipe) for recipe in better if not recipe.obstacle)}
+        save_choice(self._root, Choice(chosen, self._wishes, sorted(passed_over)))

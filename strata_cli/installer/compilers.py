@@ -70,8 +70,8 @@ def _unix_compiler(system: System) -> Compiler | None:
     return None
 
 
-def has_compiler_for_nvcc(system: System) -> bool:
-    """nvcc can't use Zig's, and on Windows only Visual C++."""
+def has_compiler_for_gpus(system: System) -> bool:
+    """nvcc and ROCm's Clang lean on the system's own compiler, which on Windows must be Visual C++."""
     return bool(_visual_studio(system) or system.which("cl") if system.name == "Windows" else _unix_compiler(system))
 
 

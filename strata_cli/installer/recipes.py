@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from strata_cli.installer import cuda, vulkan
-from strata_cli.installer.compilers import has_compiler_for_nvcc, site_packages
+from strata_cli.installer.compilers import has_compiler_for_gpus, site_packages
 from strata_cli.installer.hardware import SetupError, System, graphics_cards
 
 _BACKEND_OF_WISH = {"cuda": "CUDA", "hip": "ROCm", "vulkan": "Vulkan", "none": "CPU"}
+_BEST_FIRST = ("CUDA", "ROCm", "Vulkan", "Metal", "CPU")
 _OLDEST_ROCM = (6, 3)
 _GET_VISUAL_CPP = (
     "Visual C++. Install Visual Studio's build tools, and run the set-up again:\n"
@@ -33,6 +34,22 @@ class Recipe:
         """The value of STRATA_GPU that asks for it."""
         return next((wish for wish, backend in _BACKEND_OF_WISH.items() if backend == self.backend), "auto")
 
+    @property
+    def rank(self) -> int:
+        """Lower for a better backend."""
+        return _BEST_FIRST.index(self.backend)
+
+
+def gpu_wish(system: System) -> str:
+    return system.environment.get("STRATA_GPU", "").strip().lower()
+
+
+def _lack_of_compiler(system: System, needs: str) -> str:
+    """The obstacle to a build for CUDA or ROCm, if any. `needs` starts its sentence."""
+    if has_compiler_for_gpus(system):
+        return ""
+    return f"{needs} {_GET_VISUAL_CPP if system.name == 'Windows' else 'g++. Install it, and run the set-up again.'}"
+
 
 def _installed_nvcc(system: System) -> str | None:
     program = "nvcc.exe" if system.name == "Windows" else "nvcc"
@@ -43,23 +60,24 @@ def _installed_nvcc(system: System) -> str | None:
 
 
 def _cuda(system: System, venv: Path) -> Iterator[Recipe]:
-    def recipe(plan: cuda.CudaPlan, obstacle: str = "") -> Recipe:
+    def recipe(plan: cuda.CudaPlan) -> Recipe:
         arguments = plan.llama_arguments, plan.kernel_arguments
-        return Recipe("CUDA", plan.kind, *arguments, plan.requirements, plan.environment, obstacle)
+        return Recipe("CUDA", plan.kind, *arguments, plan.requirements, plan.environment)
 
     driver, nvcc = cuda.find_driver(system), _installed_nvcc(system)
     if driver:
         yield from map(recipe, cuda.prebuilt_plans(system, driver))
-    source = cuda.toolkit_plan(nvcc) if nvcc else driver and cuda.source_plan(system, driver, site_packages(venv))
+    # An installed toolkit may be too old for the card, so the wheels' nvcc is tried after it.
+    plans = (nvcc and cuda.toolkit_plan(nvcc), driver and cuda.source_plan(system, driver, site_packages(venv)))
+    sources = [plan for plan in plans if plan]
     needs = "CUDA is the fastest way to use an NVIDIA card, but building for it needs"
-    if not source:
+    if not sources:
         lack = "the CUDA Toolkit, or a card and a driver for CUDA 13" if driver else "NVIDIA's driver"
         yield Recipe("CUDA", obstacle=f"{needs} {lack}. Install that, and run the set-up again.")
-    elif has_compiler_for_nvcc(system):
-        yield recipe(source)
+    elif obstacle := _lack_of_compiler(system, needs):
+        yield Recipe("CUDA", obstacle=obstacle)
     else:
-        lack = _GET_VISUAL_CPP if system.name == "Windows" else "g++. Install it, and run the set-up again."
-        yield recipe(source, f"{needs} {lack}")
+        yield from map(recipe, sources)
 
 
 def _rocm(system: System) -> Iterator[Recipe]:
@@ -83,7 +101,8 @@ def _rocm(system: System) -> Iterator[Recipe]:
         yield Recipe("ROCm", "hip-radeon")
     elif version[0] == 7:
         yield Recipe("ROCm", "rocm72")
-    yield Recipe("ROCm", llama_arguments=("-DGGML_HIP=ON",), environment=variables)
+    obstacle = _lack_of_compiler(system, "A build for ROCm needs")
+    yield Recipe("ROCm", llama_arguments=("-DGGML_HIP=ON",), environment=variables, obstacle=obstacle)
 
 
 def _vulkan(system: System) -> Iterator[Recipe]:
@@ -93,9 +112,9 @@ def _vulkan(system: System) -> Iterator[Recipe]:
 
 def find_recipes(system: System, venv: Path) -> list[Recipe]:
     """STRATA_GPU keeps only those of one backend."""
-    wish = system.environment.get("STRATA_GPU", "").strip().lower()
+    wish = gpu_wish(system)
     if wish not in ("", "auto", *_BACKEND_OF_WISH):
-        raise SetupError(f"STRATA_GPU can't be {wish!r}. Set it to cuda, hip, vulkan or none.")
+        raise SetupError(f"STRATA_GPU can't be {wish!r}. Set it to auto, cuda, hip, vulkan or none.")
     if system.name == "Darwin":  # llama-cpp-python always builds Metal there
         return [Recipe("Metal", "metal"), Recipe("Metal", llama_arguments=("-DGGML_METAL=ON",))]
     wanted = _BACKEND_OF_WISH.get(wish)
@@ -109,6 +128,4 @@ def find_recipes(system: System, venv: Path) -> list[Recipe]:
         recipes += _vulkan(system)
     if wanted in (None, "CPU"):
         recipes += [Recipe("CPU", "cpu"), Recipe("CPU")]
-    if not recipes:
-        raise SetupError("STRATA_GPU is hip, and ROCm's hipconfig can't be found. Install ROCm, or set HIP_PATH.")
-    return recipes
+    return recipes or [Recipe("ROCm", obstacle="ROCm's hipconfig can't be found. Install ROCm, or set HIP_PATH.")]

@@ -1,17 +1,20 @@
 """Brings .venv up to date, showing progress on standard error, and then runs Strata from it."""
 
+import errno
 import os
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from strata_cli.installer.attempts import Attempts
+from strata_cli.installer.choice import choice_file
 from strata_cli.installer.hardware import SetupError, System
-from strata_cli.installer.jobs import StepError, say
+from strata_cli.installer.jobs import say
+from strata_cli.installer.steps import venv_python
 
 _VENV_ENTRIES = {"bin", "Scripts", "include", "Include", "lib", "Lib", "lib64", ".gitignore", "setup"}
 _SERVER_COMMANDS = (["stop"], ["status"], ["logs"])
@@ -45,9 +48,12 @@ def _only_installer(folder: Path) -> Iterator[None]:
             import msvcrt
 
             while True:
-                with suppress(OSError):  # it gives up after ten seconds
+                try:
                     msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
                     break
+                except OSError as error:
+                    if error.errno != errno.EDEADLOCK:  # which only says that it has waited for ten seconds
+                        raise
         else:
             import fcntl
 
@@ -80,14 +86,16 @@ def _make_environment(root: Path, python: Path) -> None:
 def install(root: Path, system: System, extras: Sequence[str], arguments: Sequence[str] = ()) -> Path:
     """Returns the environment's Python. `arguments` are those that `strata` is about to be run with."""
     _refuse_foreign_environment(root / ".venv")
-    attempts = Attempts(root, system, extras, arguments)
-    with _only_installer(attempts.records):
-        # These must work while a server runs, and on Windows it holds files that the set-up would replace.
-        minds_servers = arguments[:1] in _SERVER_COMMANDS and (attempts.records / "kernels.done").exists()
-        if not (minds_servers and attempts.python.exists()) and not attempts.is_up_to_date():
-            _make_environment(root, attempts.python)
+    python = venv_python(root, system)
+    # These must work while a server runs, and on Windows it holds files that the set-up would replace.
+    if arguments[:1] in _SERVER_COMMANDS and python.exists() and choice_file(root).exists():
+        return python
+    with _only_installer(root / ".venv" / "setup"):
+        attempts = Attempts(root, system, extras, arguments)
+        if not attempts.is_up_to_date():
+            _make_environment(root, python)
             attempts.run()
-    return attempts.python
+    return python
 
 
 def main(root: Path, arguments: list[str]) -> int:
@@ -99,9 +107,6 @@ def main(root: Path, arguments: list[str]) -> int:
             signal.signal(number, signal.default_int_handler)  # so that the builds are stopped as well
     try:
         python = install(root, System.current(), extras, () if extras else arguments)
-    except StepError as error:
-        say(f"Error: {error}\nMend what it names, and run this again. To do without the GPU, set STRATA_GPU=none.")
-        return 1
     except (SetupError, OSError) as error:
         say(f"Error: {error}")
         return 1

@@ -61,6 +61,10 @@ def _kernel_sources(root: Path) -> str:
     return digest.hexdigest()
 
 
+def venv_python(root: Path, system: System) -> Path:
+    return root / ".venv" / ("Scripts/python.exe" if system.name == "Windows" else "bin/python")
+
+
 class Planner:
     """Makes the steps. Their fingerprints depend on neither `compiler` nor `wheels`, which take time to find."""
 
@@ -68,7 +72,7 @@ class Planner:
         self, root: Path, system: System, compiler: Compiler | None = None, wheels: WheelSource | None = None
     ) -> None:
         self._root, self._system, self._compiler, self._wheels = root, system, compiler, wheels
-        self.python = root / ".venv" / ("Scripts/python.exe" if system.name == "Windows" else "bin/python")
+        self.python = venv_python(root, system)
         self._text = (root / "pyproject.toml").read_text(encoding="utf-8")
         self._settings = tomllib.loads(self._text)
         dependencies: list[str] = self._settings["project"]["dependencies"]

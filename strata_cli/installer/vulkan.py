@@ -19,7 +19,7 @@ _INSTALL_COMMANDS = {
     "dnf": "sudo dnf install vulkan-loader-devel vulkan-headers glslc spirv-headers-devel",
     "pacman": "sudo pacman -S vulkan-icd-loader vulkan-headers shaderc spirv-headers",
 }
-_INSTALL_SDK = "Install LunarG's Vulkan SDK, so that VULKAN_SDK names its folder"
+_INSTALL_SDK = "Install the Vulkan SDK from vulkan.lunarg.com, open a new terminal in which VULKAN_SDK names its folder"
 _TAKE_NEWER_HEADERS = (
     "Take newer ones with `micromamba create -p ~/vulkan -c conda-forge libvulkan-headers` (or with conda), "
     "set CMAKE_ARGS=-DVulkan_INCLUDE_DIR=$HOME/vulkan/include"

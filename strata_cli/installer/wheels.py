@@ -15,17 +15,6 @@ _QUICKLY = ("--retries", "0", "--timeout", "5", "--disable-pip-version-check", "
 _LONGEST_LOOKUP_SECONDS = 60  # for a server that answers drop by drop
 
 
-def wheels_setting(system: System) -> str:
-    return system.environment.get("STRATA_WHEELS", "").strip()
-
-
-def is_source_build_wanted(system: System, arguments: Sequence[str]) -> bool:
-    """No wheel has RPC, and none was built with the user's CMAKE_ARGS."""
-    has_rpc_flag = any(argument.partition("=")[0] == "--rpc" for argument in arguments)
-    has_variable = any(system.environment.get(name, "").strip() for name in ("CMAKE_ARGS", "STRATA_RPC"))
-    return has_rpc_flag or has_variable or wheels_setting(system).lower() == "none"
-
-
 @dataclass(frozen=True)
 class WheelSource:
     index: str | None  # holds KIND/llama-cpp-python/. None stands for the package sources that pip was given.
@@ -35,6 +24,11 @@ class WheelSource:
             return {}
         return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{self.index}/{kind}/llama-cpp-python/"}
 
+    @property
+    def advice(self) -> str:
+        """For a user who finds no wheel here."""
+        return "" if self.index else f"To look in its maker's index instead, set STRATA_WHEELS={_MAKERS_INDEX}"
+
     def __str__(self) -> str:
         if self.index is None:
             return "pip's own package sources"
@@ -43,7 +37,7 @@ class WheelSource:
 
 def find_wheel_source(system: System, python: Path) -> WheelSource:
     """The maker's index is contacted only if neither the user nor pip's configuration names another source."""
-    setting = wheels_setting(system)
+    setting = system.environment.get("STRATA_WHEELS", "").strip()
     if setting.lower().startswith(("http://", "https://", "file://")):
         return WheelSource(setting.rstrip("/"))
     if setting and not Path(setting).expanduser().is_dir():

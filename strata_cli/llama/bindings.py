@@ -9,6 +9,9 @@ from typing import Any
 from strata_cli.base.errors import EngineError
 
 _CUDA_LIBRARIES = ("cudart", "cublasLt", "cublas")  # each after those that it needs
+_ADVICE = "If it was set up for a GPU, check that its driver works. Otherwise delete .venv and run the set-up again."
+if sys.platform == "win32":
+    _ADVICE += "\nA prebuilt llama.cpp also needs Microsoft's Visual C++ Redistributable."
 
 
 def _in_nvidias_wheels(pattern: str) -> list[Path]:
@@ -38,5 +41,5 @@ def import_bindings() -> Any:
             _offer_cuda_libraries()
             import llama_cpp
         except (RuntimeError, OSError) as error:
-            raise EngineError(f"Can't load llama.cpp: {error}\nDelete .venv and run the set-up again.") from None
+            raise EngineError(f"Can't load llama.cpp: {error}\n{_ADVICE}") from None
     return llama_cpp

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from strata_cli.installer import attempts, runner
+from strata_cli.installer import attempts, runner, vulkan
 from strata_cli.installer.hardware import SetupError
 from strata_cli.installer.jobs import StepError
 from strata_cli.installer.wheels import WheelSource
@@ -133,7 +133,74 @@ def test_a_new_card_is_tried_once_and_what_worked_is_kept(project, capsys):
     assert project.set_up(outputs=with_card) == [] and not capsys.readouterr().err
 
 
-def test_a_backend_that_is_asked_for_and_cannot_be_built_is_refused_before_any_step(project):
-    with pytest.raises(SetupError, match="glslc"):
-        project.set_up(STRATA_GPU="vulkan")
+@pytest.mark.parametrize(
+    ("wish", "fix"), [("amd", "cuda, hip, vulkan or none"), ("hip", "Install ROCm"), ("vulkan", "glslc")]
+)
+def test_a_backend_that_is_asked_for_and_cannot_be_built_is_refused_before_any_step(project, wish, fix):
+    with pytest.raises(SetupError, match=fix):
+        project.set_up(STRATA_GPU=wish)
     assert not project.ran
+
+
+def test_what_was_asked_for_once_is_kept_until_auto_is(project, monkeypatch, capsys):
+    def missing(machine):
+        return "" if "headers" in machine.environment.get("CMAKE_ARGS", "") else "Too old."
+
+    monkeypatch.setattr(vulkan, "missing_for_build", missing)
+    project.kinds = {"cpu"}
+    project.set_up(STRATA_GPU="vulkan", CMAKE_ARGS="-DVulkan_INCLUDE_DIR=headers")
+    assert project.set_up() == [] and project.set_up(STRATA_GPU="vulkan") == []
+    pins = project.root / "pyproject.toml"
+    pins.write_text(pins.read_text().replace("llama-cpp-python==0.3.", "llama-cpp-python==9.9."))
+    project.set_up()
+    assert project.got() == ["Building Vulkan"] and "Keeping CMAKE_ARGS=" in capsys.readouterr().err
+    project.set_up(STRATA_GPU="auto")
+    assert project.got() == ["Installing CPU"] and project.set_up() == []
+
+
+@pytest.mark.parametrize("kinds", [{"cu130", "cpu"}, {"cpu"}])
+def test_a_card_that_does_not_answer_or_a_compiler_that_has_gone_costs_no_build(project, kinds):
+    project.kinds = kinds
+    project.set_up(outputs=COMPILER | nvidia())
+    assert project.got()[0].endswith("CUDA")
+    assert [project.set_up(outputs=outputs) for outputs in (COMPILER, nvidia(), COMPILER | nvidia())] == [[], [], []]
+
+
+def test_rpc_does_not_cost_the_gpu_unless_the_user_says(project):
+    gaming_pc, rpc = {"name": "Windows", "outputs": nvidia()}, ("serve", "--rpc", "pc:50052")
+    project.kinds = {"cu130", "cpu"}
+    project.set_up(**gaming_pc)
+    with pytest.raises(SetupError, match=r"(?s)Visual C\+\+.*STRATA_GPU=none"):
+        project.set_up(*rpc, **gaming_pc)
+    assert project.set_up(**gaming_pc) == []
+    project.set_up(*rpc, **gaming_pc, STRATA_GPU="none")
+    assert project.got() == ["Building CPU"] and project.set_up(**gaming_pc) == []
+
+
+def test_a_better_backend_that_fails_to_build_leaves_the_earlier_build(project):
+    project.set_up()
+    project.failing = ["llama.cpp"]
+    project.set_up(outputs=COMPILER | nvidia())
+    assert project.got() == ["Building CUDA"] and project.set_up(outputs=COMPILER | nvidia()) == []
+
+
+def test_only_two_of_cudas_wheels_are_tried(project):
+    project.kinds, project.failing = {"cu130", "cu125", "cu124", "cu118", "cpu"}, ["check"] * 2
+    project.set_up(outputs=nvidia())
+    assert project.got() == ["Installing CUDA", "Installing CUDA", "Installing CPU"]
+
+
+def test_a_wheel_that_is_fetched_again_is_checked_again(project):
+    project.kinds = {"cpu"}
+    project.set_up()
+    project.set_up(CMAKE_ARGS="-DGGML_BLAS=ON")
+    assert project.set_up(STRATA_GPU="auto") == ["llama.cpp", "check"]
+
+
+def test_a_server_can_be_stopped_after_a_failed_update(project):
+    project.set_up()
+    (project.root / "kernels/new.cpp").write_text("int x;")
+    project.failing = ["kernels"]
+    with pytest.raises(SetupError):
+        project.set_up("chat")
+    assert project.set_up("stop") == []

@@ -12,6 +12,7 @@ from strata_cli.installer.steps import Planner
 from tests.support.program import ROOT
 from tests.support.systems import COMPILER, nvidia, system
 
+FOR_13_0 = "cu130 cu125 cu124 cu123 cu122 cu121"
 RADEON = {"powershell": "AMD Radeon RX 7800"}
 STUDIO = {"vswhere.exe": "C:\\VS", "vcvars64": json.dumps({"PATH": "C:\\VS\\bin;C:\\Zoë"})}
 
@@ -31,15 +32,17 @@ def ways(machine):
         ("Linux", ["nvcc"], COMPILER, {}, "cpu CPU"),
         ("Linux", ["nvcc"], nvidia() | COMPILER, {"STRATA_GPU": "None"}, "cpu CPU"),
         ("Linux", ["nvcc"], COMPILER, {"STRATA_GPU": "cuda"}, "CUDA"),
+        ("Linux", ["nvcc"], nvidia(card="12.0") | COMPILER, {"STRATA_GPU": "cuda"}, f"{FOR_13_0} CUDA CUDA"),
         ("Linux", [], nvidia("11.8") | COMPILER, {}, "cu118 vulkan cpu CPU"),
         ("Linux", [], {}, {"STRATA_GPU": "vulkan"}, "vulkan"),
-        ("Linux", [], rocm("7.2.1"), {"STRATA_GPU": "HIP"}, "rocm72 ROCm"),
-        ("Linux", [], rocm("6.4.0"), {"STRATA_GPU": "hip"}, "ROCm"),
+        ("Linux", [], rocm("7.2.1") | COMPILER, {"STRATA_GPU": "HIP"}, "rocm72 ROCm"),
+        ("Linux", [], rocm("6.4.0") | COMPILER, {"STRATA_GPU": "hip"}, "ROCm"),
         ("Windows", [], nvidia(), {}, "cu130 cu125 cu124 cu118 vulkan cpu CPU"),
         ("Windows", [], nvidia() | STUDIO, {}, "cu130 cu125 cu124 cu118 CUDA vulkan cpu CPU"),
         ("Windows", [], RADEON, {}, "vulkan cpu CPU"),
         ("Windows", [], RADEON | rocm("6.2.4"), {}, "vulkan cpu CPU"),
-        ("Windows", [], RADEON | rocm("6.4.2"), {}, "hip-radeon ROCm vulkan cpu CPU"),
+        ("Windows", [], RADEON | rocm("6.4.2"), {}, "hip-radeon vulkan cpu CPU"),
+        ("Windows", [], RADEON | rocm("6.4.2") | STUDIO, {}, "hip-radeon ROCm vulkan cpu CPU"),
         ("Windows", [], {"powershell": "Intel(R) Arc(TM) B580"}, {}, "vulkan cpu CPU"),
         ("Windows", [], {"powershell": "Intel(R) UHD Graphics"}, {}, "cpu CPU"),
         ("Darwin", [], {}, {}, "metal Metal"),
@@ -64,12 +67,6 @@ def test_finds_an_amd_card_and_a_cuda_toolkit_that_is_not_on_the_path(tmp_path):
 def test_says_what_a_build_for_cuda_lacks(tmp_path, name, programs, lack):
     recipes = find_recipes(system(tmp_path, name, programs, nvidia(), STRATA_GPU="cuda"), tmp_path)
     assert "fastest" in recipes[-1].obstacle and lack in recipes[-1].obstacle
-
-
-@pytest.mark.parametrize(("wish", "fix"), [("amd", "cuda, hip, vulkan or none"), ("hip", "Install ROCm")])
-def test_a_backend_that_cannot_be_had_names_the_fix(tmp_path, wish, fix):
-    with pytest.raises(SetupError, match=fix):
-        find_recipes(system(tmp_path, STRATA_GPU=wish), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -113,13 +113,14 @@ def test_llama_cpp_finds_the_real_runtime_and_cublas_in_the_wheels(toolkit, tmp_
     assert all(path.name in started.stdout for path in needed), started.stderr
 
 
-@pytest.mark.parametrize("release", ["11.8.0", "12.5.1"])
-def test_an_older_release_compiles_the_kernels_and_declares_the_same_calls(workshop, tmp_path, release):
+@pytest.mark.parametrize("release", ["11.8.0", "12.5.1", "13.2.1"])
+def test_another_release_compiles_the_kernels_and_declares_the_same_calls(workshop, tmp_path, release):
     folder = install(workshop("cuda") / release, f"cuda-toolkit[cudart,nvrtc]=={release}")
     command = (sys.executable, KERNELS / "cuda/compile.py", tmp_path / "images.cpp", f"--nvrtc={release[:4]}")
     call(*command, env=os.environ | {"PYTHONPATH": str(folder)})
-    assert re.findall(r"generation == (\d+)", (tmp_path / "images.cpp").read_text()) == list("56789")
-    headers = folder / "nvidia/cuda_runtime/include"
+    generations = range(7, 13) if release.startswith("13") else range(5, 10)
+    assert re.findall(r"generation == (\d+)", (tmp_path / "images.cpp").read_text()) == list(map(str, generations))
+    headers = next(folder.glob("nvidia/*/include/cuda.h")).parent
     call("c++", "-std=c++17", "-fsyntax-only", "-I", KERNELS, "-isystem", headers, KERNELS / "tests/cuda/api_check.cpp")
 
 

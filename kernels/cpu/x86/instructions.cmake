@@ -23,6 +23,7 @@ endif()
 
 function(check_compiles options source result)
     list(JOIN options " " CMAKE_REQUIRED_FLAGS)
+    set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY) # to link, Zig would build its C++ library again for these options
     unset(${result} CACHE) # the folder may have moved to another machine
     check_cxx_source_compiles("${source}" ${result})
 endfunction()

@@ -1,0 +1,53 @@
+"""What the last set-up was asked for and what it chose, so that a plain start doesn't undo either."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from strata_cli.installer.hardware import System
+from strata_cli.installer.recipes import Recipe, gpu_wish
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe | None = None
+    wishes: Mapping[str, str] = field(default_factory=dict)  # environment variables
+    passed_over: Sequence[str] = ()  # the fingerprints of the better recipes that could not be had, or that failed
+
+
+def choice_file(root: Path) -> Path:
+    """It is there once a set-up has succeeded."""
+    return root / ".venv" / "setup" / "choice.json"
+
+
+def save_choice(root: Path, choice: Choice) -> None:
+    partial = choice_file(root).with_suffix(".partial")
+    partial.write_text(json.dumps({"format": _FORMAT, **asdict(choice)}), encoding="utf-8")
+    partial.replace(choice_file(root))
+
+
+def last_choice(root: Path, system: System) -> Choice:
+    """A STRATA_GPU that names another backend, or `auto`, sets the last recipe and its wishes aside."""
+    try:
+        saved = json.loads(choice_file(root).read_bytes())
+        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in saved["recipe"].items()}
+        recipe, wishes, passed_over = Recipe(**fields), saved["wishes"], saved["passed_over"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):  # the set-up then finds out again
+        return Choice()
+    if gpu_wish(system) in ("", recipe.wish):
+        return Choice(recipe, wishes, passed_over)
+    return Choice(passed_over=passed_over)
+
+
+def present_wishes(system: System, arguments: Sequence[str]) -> dict[str, str]:
+    """What this run asks for, as the variables that say so. STRATA_WHEELS is `none` if no wheel would do."""
+    given = {name: value.strip() for name, value in system.environment.items()}
+    wishes = {"CMAKE_ARGS": given.get("CMAKE_ARGS", ""), "STRATA_GPU": gpu_wish(system).replace("auto", "")}
+    # No wheel has RPC, and none was built with the user's CMAKE_ARGS.
+    wants_rpc = given.get("STRATA_RPC") or any(argument.partition("=")[0] == "--rpc" for argument in arguments)
+    if wants_rpc or wishes["CMAKE_ARGS"] or given.get("STRATA_WHEELS", "").lower() == "none":
+        wishes["STRATA_WHEELS"] = "none"
+    return {name: value for name, value in wishes.items() if value}
