@@ -52,7 +52,7 @@ if(STRATA_CUDA)
 endif()
 target_link_libraries(strata_kernels PRIVATE strata_objects)
 set_target_properties(strata_kernels PROPERTIES PREFIX "")
-if(MINGW)
+if(MINGW AND NOT CMAKE_CXX_COMPILER MATCHES "/zig(\\.exe)?$") # Zig needs no telling, and would make an archive
     target_link_options(strata_kernels PRIVATE -static)
 endif()
 install(TARGETS strata_kernels LIBRARY DESTINATION strata_cli/llama)

@@ -38,7 +38,8 @@ private:
     std::string path_;
     bool is_cached_;
     intptr_t handle_;
-    bool direct_ = false, drops_pages_ = false;
+    bool direct_ = false;
+    [[maybe_unused]] bool drops_pages_ = false;  // only on Linux
 };
 
 using cpu::kDown, cpu::kGate, cpu::kRoles, cpu::kUp;

@@ -33,7 +33,8 @@ def last_choice(root: Path, system: System) -> Choice:
     """A STRATA_GPU that names another backend, or `auto`, sets the last recipe and its wishes aside."""
     try:
         saved = json.loads(choice_file(root).read_bytes())
-        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in saved["recipe"].items()}
+        fields = saved["recipe"]
+        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
         recipe, wishes, passed_over = Recipe(**fields), saved["wishes"], saved["passed_over"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):  # the set-up then finds out again
         return Choice()

@@ -14,6 +14,7 @@ from tests.support.native import call, needs
 
 # Debian's `wine` on the PATH is a script that asks for the 32-bit one.
 _LOADER, _SERVER = "/usr/lib/wine/wine64", "/usr/lib/wine/wineserver64"
+_NTDLL = Path("/usr/lib/x86_64-linux-gnu/wine/x86_64-unix/ntdll.so")
 # Extensions written in Rust import this function, which Wine 8 has only under its older name.
 _PROCESS_PRNG = """
 unsigned char SystemFunction036(void*, unsigned long);
@@ -67,7 +68,8 @@ class Wine:
         """Sets up what is missing. Whatever still runs on this PC at the end is stopped."""
         require_packages("wine64", "g++-mingw-w64-x86-64-posix")
         self._install_python()
-        call("cc", "-shared", "-fPIC", "-o", self._system_calls, Path(__file__).with_name("wine_system_calls.c"))
+        source, libraries = Path(__file__).with_name("wine_system_calls.c"), (_NTDLL, f"-Wl,-rpath,{_NTDLL.parent}")
+        call("cc", "-shared", "-fPIC", "-o", self._system_calls, source, *libraries)
         self.drive.parent.mkdir(exist_ok=True)
         with subprocess.Popen([_SERVER, "--foreground", "--persistent"], env=self.environment) as server:
             try:

@@ -15,8 +15,8 @@ strata_kernels.so: cuda/api.o cuda/driver.o cuda/images.o device_hooks.o $(KERNE
 	g++ -shared -o $@ $^ -Wl,--no-undefined
 
 # It has the name of NVIDIA's driver, by which Strata's kernels look for it.
-libstubcuda.so: device.o memory.o streams.o launches.o driver_api.o strata_launches.o unmodelled.o
-	g++ -shared -o $@ $^ -Wl,-soname,libcuda.so.1
+libstubcuda.so: device.o memory.o streams.o launches.o driver_api.o strata_launches.o unmodelled.o waiting.o
+	g++ -shared -o $@ $^ -Wl,-soname,libcuda.so.1 -Wl,--no-undefined
 	ln -sf $@ libcuda.so.1
 
 units/%.o: units/%.cu
@@ -34,6 +34,9 @@ cuda/images.o: cuda/images.cpp
 
 device_hooks.o: $(KERNELS)/gpu/device_hooks.cpp $(HEADERS)
 	$(COMPILE) -DSTRATA_CUDA -fvisibility=hidden
+
+waiting.o: $(KERNELS)/cpu/waiting.cpp $(HEADERS)
+	$(COMPILE) -fvisibility=hidden
 
 %.o: $(HERE)/%.cpp $(HERE)/stub.h
 	$(COMPILE)
