@@ -32,21 +32,27 @@ struct Leaf {
     }
 };
 
+// The kinds of register that the operating system saves for each thread.
+uint64_t saved_registers() {
+    if (!(Leaf(1, 0).c >> 27 & 1)) return 0;
+#ifdef _MSC_VER
+    return _xgetbv(0);
+#else
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+#endif
+}
+
+// Not by __builtin_cpu_supports, which finds nothing in a library that Zig has linked.
 Sets find_sets() {
     constexpr unsigned kFmaAndF16c = 1u << 12 | 1u << 29;
-    const Leaf basic(1, 0);
-#ifdef _MSC_VER
-    constexpr unsigned kAvx512Parts = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
-    const Leaf extended(7, 0);
-    const uint64_t saved_registers = basic.c >> 27 & 1 ? _xgetbv(0) : 0;
-    const bool has_avx2 = (saved_registers & 6) == 6 && (extended.b >> 5 & 1);
-    const bool has_avx512 =
-        (saved_registers & 0xe0) == 0xe0 && (extended.b & kAvx512Parts) == kAvx512Parts && (extended.c >> 11 & 1);
-#else
-    const bool has_avx2 = __builtin_cpu_supports("avx2");
-    [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                                             __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-#endif
+    constexpr unsigned kAvx512Parts = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;  // F, DQ, BW and VL
+    const Leaf basic(1, 0), extended(7, 0);
+    const uint64_t saved = saved_registers();
+    const bool has_avx2 = (saved & 6) == 6 && (extended.b >> 5 & 1);
+    [[maybe_unused]] const bool has_avx512 =
+        (saved & 0xe0) == 0xe0 && (extended.b & kAvx512Parts) == kAvx512Parts && (extended.c >> 11 & 1);
     Sets sets{};
     if (!has_avx2 || (basic.c & kFmaAndF16c) != kFmaAndF16c) return sets;
     sets[size_t(Instructions::Avx2)] = &avx2::kKernelSet;
@@ -55,7 +61,7 @@ Sets find_sets() {
 #endif
 #ifdef STRATA_HAS_AVX512
     if (has_avx512) sets[size_t(Instructions::Avx512)] = &avx512::kKernelSet;
-    if (has_avx512 && (Leaf(7, 0).c >> 1 & 1)) {
+    if (has_avx512 && (extended.c >> 1 & 1)) {
         const auto install = [](Kernel* table) {
             avx512::kKernelSet.install(table);
             avx512_vbmi::replace_grid_kernels(table);

@@ -33,7 +33,7 @@ def bare(tmp_path, smol):
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
         )
         assert result.returncode == 0 and "Paris" in result.stdout, result.stderr
-        assert "can't be used" not in result.stderr
+        assert re.search(r"Strata's backend \(AVX\S+ kernels", result.stderr), result.stderr
         return result.stderr
 
     yield ask

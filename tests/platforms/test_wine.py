@@ -67,7 +67,7 @@ def test_the_first_command_sets_up_and_answers(pc):
     answer = pc.start_here("chat", SMOL, "-p", "What is the capital of France?", "--temperature", 0)
     assert "Paris" in answer.stdout
     assert (pc.folder / ".venv/Lib/site-packages/ziglang/zig.exe").exists(), "there is no other compiler"
-    assert "AVX2" in next(line for line in pc.start_here("doctor").stdout.splitlines() if "Kernels" in line)
+    assert "AVX" in next(line for line in pc.start_here("doctor").stdout.splitlines() if "Kernels" in line)
 
 
 def test_a_stop_saves_what_the_server_had_not_yet(pc):
