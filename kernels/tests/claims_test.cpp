@@ -1,8 +1,6 @@
 // With a stub GPU that, like a real one, asks for big batches.
 #include "ggml/claims.h"
 
-#include <dlfcn.h>
-
 #include "ggml/state.h"
 #include "tests/support.h"
 
@@ -31,7 +29,7 @@ void test_claims() {
     gpu.get_type = [](Device*) { return DeviceType::Gpu; };
     gpu.supports_op = [](Device*, const Tensor*) { return true; };
     gpu.offload_op = [](Device*, const Tensor* node) { return node->ne[2] >= 32; };
-    reinterpret_cast<void (*)(Device*)>(dlsym(RTLD_DEFAULT, "ggml_backend_device_register"))(&gpu);
+    reinterpret_cast<void (*)(Device*)>(find_symbol("ggml_backend_device_register"))(&gpu);
     check(!claims_operation(&product) && !claims_operation(&activation), "a big batch is left for the GPU");
     Device* weights_device = backend_registry()->get_device(backend_registry(), 1);
     check(weights_device->supports_op(weights_device, &product), "the loader's probe of 512 tokens is still accepted");

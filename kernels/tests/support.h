@@ -90,8 +90,9 @@ private:
 };
 
 inline void run_job(cpu::Job& job, int threads) {
-    const std::unique_ptr<void, decltype(&std::free)> workspace(
-        std::aligned_alloc(cpu::kCacheLine, job.workspace_bytes(threads)), std::free);
+    static constexpr std::align_val_t kAlignment{cpu::kCacheLine};
+    const std::unique_ptr<void, void (*)(void*)> workspace(operator new(job.workspace_bytes(threads), kAlignment),
+                                                           [](void* memory) { operator delete(memory, kAlignment); });
     job.attach(static_cast<uint8_t*>(workspace.get()));
     std::vector<std::thread> helpers;
     for (int thread = 1; thread < threads; ++thread) helpers.emplace_back([&job, thread] { job.run(thread); });

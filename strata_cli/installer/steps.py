@@ -16,8 +16,7 @@ from strata_cli.installer.wheels import WheelSource
 
 _GIB_PER_BUILD_JOB = 2
 _HERE = Path(__file__).parent
-# Python compiles a module when it is first imported, and most of them never are.
-_INSTALL = ("install", "--disable-pip-version-check", "--no-compile")
+_INSTALL = ("install", "--disable-pip-version-check")
 # An isolated build would fetch its tools again, and start from nothing since they are at a new path.
 _BUILD = ("--verbose", "--no-deps", "--no-build-isolation")
 _LLAMA_ARGUMENTS = (
@@ -115,7 +114,7 @@ class Planner:
         trimming = f"cmake.define.CMAKE_PROJECT_llama_cpp_INCLUDE={(_HERE / 'llama_cpp.cmake').as_posix()}"
         # pip would reuse a wheel from its cache, or the installed one, whatever it was built for.
         afresh = ["--force-reinstall", "--no-cache-dir", "--no-binary", "llama-cpp-python"]
-        pip = [str(self.python), "-P", str(_HERE / "lean_pip.py"), "install", "--disable-pip-version-check", *_BUILD]
+        pip = [str(self.python), "-P", str(_HERE / "lean_pip.py"), *_INSTALL, *_BUILD]
         return Step(
             "llama.cpp",
             f"Building llama.cpp for {recipe.backend} (only once, but it takes a few minutes)",

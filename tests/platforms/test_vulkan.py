@@ -1,6 +1,7 @@
 """Strata on ggml's Vulkan backend, with lavapipe for a GPU. It is slow, so the texts are short."""
 
 import os
+import random
 import sys
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from strata_cli.base.options import EngineOptions
 from strata_cli.base.progress import Reporter
+from strata_cli.base.sampling import Sampling
 from strata_cli.bench.gpu_check import check_gpu, describe
 from strata_cli.bench.shaped_model import Geometry
 from strata_cli.installer.hardware import System
@@ -129,9 +131,14 @@ def noise(request, tmp_path_factory):
 
 
 def test_a_hybrid_models_wrong_drafts_are_rolled_back(lavapipe, noise):
-    path, head, expected = noise
+    """With two letters to choose from, the prompt always has something to draft, and often the wrong thing."""
+    path, head, _ = noise
+    prompt = "".join(random.Random(0).choices("ab", k=96))
+    request = {"sampling": Sampling(temperature=2, seed=1, logit_bias=dict.fromkeys(b"ab", 100)), "max_tokens": 32}
     with load(path, mtp=head, spec=3, spec_min_p=0, **SMALL_CACHE) as model:
-        reply = complete(model, CHAIN, max_tokens=12)
+        reply = complete(model, prompt, **request)
+    with load(path, spec=0, **SMALL_CACHE) as model:
+        expected = complete(model, prompt, **request)
     assert reply.finish.drafted_tokens > reply.finish.accepted_tokens
     assert_same_until_a_near_tie(expected, reply)
 

@@ -44,11 +44,12 @@ class Pc:
 
     @contextmanager
     def serving(self, model, *flags):
-        self.start_here("serve", model, "--background", "--port", 0, *flags)
+        # The client is a Linux process, whose account Wine can't name. With a key, the prefix cache is shared anyway.
+        self.start_here("serve", model, "--background", "--port", 0, "--api-key", "sesame", *flags)
         try:
             (path,) = self.home.glob("servers/*.json")
             record = json.loads(path.read_bytes())
-            headers = {"Authorization": f"Bearer {record['api_key']}"} if record["api_key"] else {}
+            headers = {"Authorization": f"Bearer {record['api_key']}"}
             server = Server(SimpleNamespace(url=record["url"], headers=headers))
             with server.http:
                 yield server

@@ -45,7 +45,8 @@ class Wine:
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
             # Wine's own C library lacks functions that Python's packages call. Mono and Gecko would be downloaded.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
+            # Each `os.stat` would wait for the mount manager, which is another process.
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=d",
             "WINEPATH": f"{windows_path(self.python)};{windows_path(self.python / 'Library/bin')}",
         }
 
