@@ -59,7 +59,7 @@ def session_home(tmp_path_factory):
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setenv("STRATA_DISK_CACHE_GIB", "0")  # or one test's conversation would be another's cached prefix
         # No test may find the models of other tools on this machine.
-        for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "STRATA_LM_STUDIO_HOME"):
+        for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "STRATA_LM_STUDIO_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
             patch.setenv(name, str(tmp_path_factory.mktemp("user")))
         yield
 

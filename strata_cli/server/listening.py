@@ -15,12 +15,13 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from strata_cli.server.accounts import Peer
 from strata_cli.server.log_output import log
 
-_CONNECTION_GONE = 64  # Windows's ERROR_NETNAME_DELETED, which Python doesn't count as a ConnectionError
+# Windows's ERROR_UNEXP_NET_ERR, ERROR_NETNAME_DELETED and WSAENOTCONN. To Python, none is a ConnectionError.
+_CONNECTION_GONE = (59, 64, 10057)
 _PAUSE_SECONDS = 1  # after running out of sockets or memory
 
 
 def _is_lost_client(error: BaseException | None) -> bool:
-    return isinstance(error, ConnectionError) or getattr(error, "winerror", None) == _CONNECTION_GONE
+    return isinstance(error, ConnectionError) or getattr(error, "winerror", None) in _CONNECTION_GONE
 
 
 def _log_unless_lost_client(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

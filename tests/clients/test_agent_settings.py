@@ -219,6 +219,8 @@ def test_qwen_code_keeps_the_systems_settings_and_has_no_other_provider(write):
 def test_the_users_exceptions_to_a_proxy_are_kept(monkeypatch, own, wanted):
     for name, value in own.items():
         monkeypatch.setenv(name, value)
+    if sys.platform == "win32":  # where the two names are one variable
+        wanted = wanted.removeprefix("a,")
     assert without_proxy(SERVER) == {"no_proxy": wanted, "NO_PROXY": wanted}
 
 

@@ -23,7 +23,7 @@ from strata_cli.clients.registry import RunningServer, registered, running_serve
 from strata_cli.commands import servers
 from strata_cli.engine.types.events import FinishReason
 from tests.support.links import make_link
-from tests.support.program import eventually, fails, is_gone, serving, succeeds
+from tests.support.program import UNDER_WINE, eventually, fails, is_gone, serving, succeeds
 from tests.support.scripted import ScriptedModel, scripted_server
 
 SERVER = RunningServer(os.getpid(), "http://127.0.0.1:9", "mine", 2048, 1, False, None, "mine.log")
@@ -56,6 +56,8 @@ def stand_in(*words):
 
 
 def suspend(pid):
+    if UNDER_WINE:
+        pytest.skip("Wine doesn't say that a process is suspended")
     psutil.Process(pid).suspend()
     eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 

@@ -103,7 +103,7 @@ def test_kernels_that_cannot_load_are_explained_and_done_without(tiny, tmp_path)
     assert result.stdout == CHAIN[1:6] + "\n"
     assert (
         "Strata's kernels can't be used" in result.stderr
-        and "strata_kernels.so" in result.stderr
+        and ("WinError" if sys.platform == "win32" else "strata_kernels.so") in result.stderr
         and "ggml's backend" in result.stderr
     )
 

@@ -40,7 +40,7 @@ def user_folder(tmp_path, monkeypatch):
     """An empty home folder, so that no test sees the stores of the tools on this machine."""
     (folder := tmp_path / "user").mkdir()
     monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)  # the real models stay where they are
-    for name in ("HOME", "USERPROFILE"):
+    for name in ("HOME", "USERPROFILE", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
         monkeypatch.setenv(name, str(folder))
     for name in ("LLAMA_CACHE", "STRATA_LM_STUDIO_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
         monkeypatch.delenv(name, raising=False)

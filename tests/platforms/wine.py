@@ -54,6 +54,7 @@ class Wine:
         if not (self.python / "python.exe").exists():
             channel = ("--override-channels", "--channel", "conda-forge", "--platform", "win-64")
             call(needs("micromamba"), "create", "--yes", *channel, "--prefix", self.python, "python=3.13")
+        (self.python / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # it crashes in Wine 8, and `platform` does without
         shutil.copyfile(Path(__file__).with_name("wine_sitecustomize.py"), self.python / "Lib/sitecustomize.py")
 
     def _boot(self):

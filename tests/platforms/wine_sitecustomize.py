@@ -3,10 +3,8 @@
 import _winapi
 import errno
 import os
-import sys
 
-sys.modules["_wmi"] = None  # `platform` does without
-del _winapi.CopyFile2  # and so does `shutil`
+del _winapi.CopyFile2  # `shutil` does without
 
 
 def _refuse_link(source, link, *_, **__):

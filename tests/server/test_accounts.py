@@ -17,7 +17,7 @@ from strata_cli.engine.types.request import CacheScope
 from strata_cli.server import accounts, app
 from strata_cli.server.accounts import OWNER, UNKNOWN, account_by_process, account_of
 from tests.support.engines import turn
-from tests.support.program import eventually
+from tests.support.program import UNDER_WINE, eventually
 from tests.support.scripted import ScriptedModel, scripted_server
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -47,6 +47,7 @@ def connection(host="127.0.0.1", family=socket.AF_INET):
 @pytest.mark.parametrize(
     ("host", "family"), [("127.0.0.1", socket.AF_INET), ("::1", socket.AF_INET6), ("::ffff:127.0.0.1", socket.AF_INET)]
 )
+@pytest.mark.skipif(UNDER_WINE, reason="Wine doesn't say which process has a socket")
 def test_the_servers_own_account_is_the_owner(host, family):
     with connection(host, family) as (_, ends):
         assert account_of(*ends) == OWNER
@@ -71,6 +72,7 @@ def test_another_user_is_told_apart_by_either_method():
     assert OWNER not in found and found[0] != UNKNOWN
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="Wine doesn't say which process has a socket")
 def test_where_other_users_sockets_are_hidden_the_owner_is_still_found_and_no_two_strangers_are_one(monkeypatch):
     def deny(*_):
         raise psutil.AccessDenied

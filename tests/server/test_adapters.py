@@ -66,7 +66,7 @@ def test_chat_gives_reasoning_text_and_parallel_calls(sdk):
 
 def test_messages_gives_thinking_text_and_tool_use_blocks(http):
     client, request = (
-        anthropic.Anthropic(base_url=str(http.base_url), api_key="none"),
+        anthropic.Anthropic(base_url=str(http.base_url), api_key="none", http_client=http),
         {"model": "any", "max_tokens": 999, **BODIES["/v1/messages"]},
     )
     with client.messages.stream(**request) as stream:

@@ -1,5 +1,6 @@
 """Embedding and reranking beside a chat model, on the real program."""
 
+import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
@@ -192,6 +193,7 @@ def test_a_damaged_pack_gets_a_status_that_is_not_retried(server, encoder_home):
         assert response.status_code == 400 and "is damaged" in response.text
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it is told by a signal")
 def test_an_index_holds_room_for_its_reply_and_is_told_of_a_shutdown(encoder_home, tiny):
     with serving(tiny, "--max-context", 512) as server, ThreadPoolExecutor() as pool:
         index = pool.submit(server.post, "/v1/embeddings", model="finder", input=[LONG[4:]] * 16_000)

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -89,5 +90,5 @@ def test_a_program_in_the_current_folder_is_not_taken(tmp_path, monkeypatch, pla
     monkeypatch.setenv("PATHEXT", ".exe;.cmd")
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
-        found = find_program("npx", tmp_path, f".::{tmp_path / 'bin'}")
+        found = find_program("npx", tmp_path, os.pathsep.join([".", "", str(tmp_path / "bin")]))
     assert found == tmp_path / "bin" / program

@@ -5,6 +5,7 @@ import sys
 import threading
 from contextlib import closing, contextmanager
 
+import psutil
 import pytest
 import uvicorn
 from mcp.server.mcpserver import MCPServer
@@ -87,7 +88,7 @@ def test_a_server_that_hangs_or_is_killed_while_idle_is_started_again(home):
         text, failed = call("freeze")
         assert failed and "no answer in 1 s" in text
         assert call("echo", text="hi") == ("hi", False)
-        subprocess.run(["kill", "-9", server.logged("start")[1]], check=True)
+        psutil.Process(int(server.logged("start")[1])).kill()
         assert call("echo", text="ho") == ("ho", False)
     assert [is_gone(int(pid)) for pid in server.logged("start")] == [True] * 3
 

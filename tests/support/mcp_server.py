@@ -47,7 +47,7 @@ def answer(method, given):
 def main():
     log(f"start {os.getpid()}")
     print("A banner where only JSON belongs", flush=True)
-    for message in map(json.loads, sys.stdin):
+    for message in map(json.loads, sys.stdin.buffer):
         reply = {"jsonrpc": "2.0", "id": message.get("id")}
         if message["method"] == "notifications/cancelled":
             log("cancelled")

@@ -14,15 +14,14 @@ from strata_cli.clients.registry import running_servers, stop_server
 
 ROOT = Path(__file__).parents[2]
 STRATA = [sys.executable, "-P", "-m", "strata_cli"]
+UNDER_WINE = sys.platform == "win32" and "WINEPREFIX" in os.environ
 
 # What a shell, and above all cmd.exe, would change or obey.
 AWKWARD_WORDS = [
     *("plain", "", "two words", "a&echo>made", 'a" & echo>made & "b', '"', "a|b", "<in", "a^b", "(a)", "a=b,c;d"),
     *("!PATH!", "$HOME", "ends in\\", 'a\\"b', '{"key": "a & b"}', "café"),
 ]
-if not (
-    sys.platform == "win32" and "WINEPREFIX" in os.environ
-):  # unlike Windows, Wine expands a variable's value again
+if not UNDER_WINE:  # unlike Windows, it expands a variable's value again
     AWKWARD_WORDS += ["%PATH%", "100%", "%1"]
 
 
@@ -31,7 +30,7 @@ def write_program(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
         path.with_suffix(".source").write_text(source, encoding="utf-8")
-        path.with_suffix(".cmd").write_text(f'@"{sys.executable}" "%~dp0{path.stem}.source" %*\n')
+        path.with_suffix(".cmd").write_text(f'@"{sys.executable}" "%~dp0{path.stem}.source" %*\n', encoding="oem")
     else:
         path.write_text(f"#!{sys.executable}\n{source}", encoding="utf-8")
         path.chmod(0o755)
