@@ -18,3 +18,10 @@ set(CMAKE_CXX_COMPILER "${zig}" c++)
 set(CMAKE_ASM_COMPILER "${zig}" cc)
 
 set(CMAKE_USER_MAKE_RULES_OVERRIDE "${CMAKE_CURRENT_LIST_DIR}/zig_archives.cmake")
+
+if(PROJECT_NAME STREQUAL "strata_kernels" AND CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
+    set(CMAKE_PROJECT_strata_kernels_INCLUDE "${CMAKE_CURRENT_LIST_DIR}/zig_cpp_library.cmake")
+    # So CMake's own trials must not link, or Zig would build all of that library for them.
+    set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+    set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
+endif()
