@@ -1,17 +1,18 @@
-"""Tries the recipes in turn, and says why each was passed over. What works is given up only for something better."""
+"""Tries the recipes in turn, and says why each was passed over. What is installed stays unless one is better."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from strata_cli.installer.choice import Choice, last_choice, present_wishes, save_choice
-from strata_cli.installer.compilers import find_compiler
+from strata_cli.installer.choice import Choice, kept_wishes, last_choice, present_wishes, save_choice, wheels_address
+from strata_cli.installer.compilers import find_compiler, site_packages
 from strata_cli.installer.hardware import SetupError, System
 from strata_cli.installer.jobs import StepError, run_steps, say
-from strata_cli.installer.recipes import Recipe, find_recipes
+from strata_cli.installer.recipes import Recipe, find_recipes, gpu_wish
 from strata_cli.installer.steps import Planner, Step
 from strata_cli.installer.wheels import WheelSource, available_kinds, find_wheel_source
 
+_TRY_AGAIN = "Mend what it names, and run this again."
 _WHEELS_PER_BACKEND = 2  # CUDA has many, each a large download, and a fault seldom lies in the release
 
 
@@ -20,7 +21,8 @@ class Attempts:
         """`arguments` are those that `strata` is about to be run with."""
         self._root, self._extras, self._arguments = root, extras, arguments
         self._last, self._present_wishes = last_choice(root, system), present_wishes(system, arguments)
-        self._wishes = {**self._last.wishes, **self._present_wishes}
+        self._wishes = kept_wishes(self._last, system) | self._present_wishes
+        self._is_afresh = gpu_wish(system) == "auto"
         self._system = replace(system, environment={**system.environment, **self._wishes})
         self._planner = Planner(root, self._system)
         self._records = root / ".venv" / "setup"
@@ -40,7 +42,9 @@ class Attempts:
 
     def _worth_trying(self) -> list[Recipe]:
         """What is installed gives way only to a better backend that has not been tried, as after a new driver."""
-        last = self._last.recipe
+        last, found = self._last.recipe, {recipe.backend for recipe in self._recipes} - {"CPU"}
+        if last and last.backend not in (*found, "CPU") and found:  # another maker's card has taken its card's place
+            last = None
         # The last recipe may not be found again: its compiler has gone, or the card's driver is being updated.
         known = [*self._recipes, last] if last and self._is_allowed(last) else self._recipes
         if installed := next(filter(self._is_installed, known), None):
@@ -51,11 +55,12 @@ class Attempts:
         return self._recipes
 
     def _mark(self, recipe: Recipe) -> str:
-        return self._planner.llama_step(recipe).fingerprint
+        """Stands for it among those that were passed over. A wheel from another place is another matter."""
+        return self._planner.llama_step(recipe).fingerprint + (wheels_address(self._system) if recipe.wheel else "")
 
     def is_up_to_date(self) -> bool:
         best = self._worth_trying()[0]
-        is_recorded = (best, self._wishes) == (self._last.recipe, self._last.wishes)
+        is_recorded = Choice(best, self._wishes, self._last.passed_over, self._is_afresh) == self._last
         return is_recorded and not self._pending(self._planner.steps(best, self._extras))
 
     def _with_wheels_at_hand(self, recipes: Sequence[Recipe], source: WheelSource) -> list[Recipe]:
@@ -73,18 +78,24 @@ class Attempts:
                 say(source.advice)
         return [recipe for recipe in recipes if recipe not in wanted or recipe.wheel in at_hand[recipe.backend]]
 
+    def _llama_stamp(self) -> list[int]:
+        """Changes when pip replaces llama.cpp."""
+        listings = site_packages(self._root / ".venv").glob("llama_cpp_python-*.dist-info/RECORD")
+        return [path.stat().st_mtime_ns for path in listings]
+
     def _run(self, planner: Planner, recipe: Recipe) -> None:
         if not self._pending([planner.llama_step(recipe)]):
             run_steps(self._pending(planner.steps(recipe, self._extras)), self._records)
             return
         paths = (self._records / "llama.cpp.done", self._records / "check.done")
         earlier = {path: path.read_text() for path in paths if path.exists()}
-        paths[1].unlink(missing_ok=True)
+        stamp = self._llama_stamp()
+        (self._records / "check.done").unlink(missing_ok=True)
         head_start = [planner.model_step(self._arguments)] if self._arguments else []
         try:
             run_steps([*self._pending(planner.steps(recipe, self._extras)), *head_start], self._records)
-        except StepError as error:
-            if error.step.name in ("cuda", "llama.cpp"):  # pip has then left the earlier llama.cpp as it was
+        except (StepError, KeyboardInterrupt):
+            if self._llama_stamp() == stamp:
                 for path, fingerprint in earlier.items():
                     path.write_text(fingerprint)
             raise
@@ -102,11 +113,13 @@ class Attempts:
             except StepError as error:
                 problem = str(error)
                 if not error.step.tries_recipe:
-                    raise
+                    raise SetupError(f"{problem}\n{_TRY_AGAIN}") from None
             else:
                 return recipe
-        needs_gpu = recipes[-1].backend not in ("CPU", "Metal")
-        raise SetupError(f"{problem}\nTo do without the GPU, set STRATA_GPU=none." if needs_gpu else problem)
+        lines = [problem] if recipes[-1].obstacle else [problem, _TRY_AGAIN]
+        if recipes[-1].backend not in ("CPU", "Metal"):
+            lines.append("STRATA_GPU=auto takes the best that can be had, and STRATA_GPU=none does without the GPU.")
+        raise SetupError("\n".join(lines))
 
     def run(self) -> None:
         """Needs the virtual environment."""
@@ -124,4 +137,4 @@ class Attempts:
             again = f"To try {better[0].backend} again, run the set-up once with STRATA_GPU={better[0].wish}."
             say(f"Strata will use {'only the CPU' if chosen.backend == 'CPU' else chosen.backend}. {again}")
         passed_over = {*self._last.passed_over, *(self._mark(recipe) for recipe in better if not recipe.obstacle)}
-        save_choice(self._root, Choice(chosen, self._wishes, sorted(passed_over)))
+        save_choice(self._root, Choice(chosen, self._wishes, sorted(passed_over), self._is_afresh))

@@ -16,6 +16,7 @@ class Choice:
     recipe: Recipe | None = None
     wishes: Mapping[str, str] = field(default_factory=dict)  # environment variables
     passed_over: Sequence[str] = ()  # the fingerprints of the better recipes that could not be had, or that failed
+    was_afresh: bool = False  # STRATA_GPU was `auto`. Left set, that must not try everything again at each start.
 
 
 def choice_file(root: Path) -> Path:
@@ -30,17 +31,32 @@ def save_choice(root: Path, choice: Choice) -> None:
 
 
 def last_choice(root: Path, system: System) -> Choice:
-    """A STRATA_GPU that names another backend, or `auto`, sets the last recipe and its wishes aside."""
+    """STRATA_GPU=auto sets all of it aside. Naming another backend sets aside the recipe and its wishes."""
     try:
         saved = json.loads(choice_file(root).read_bytes())
         fields = saved["recipe"]
         fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-        recipe, wishes, passed_over = Recipe(**fields), saved["wishes"], saved["passed_over"]
+        recipe = Recipe(**fields)
+        last = Choice(recipe, saved["wishes"], saved["passed_over"], saved["was_afresh"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):  # the set-up then finds out again
         return Choice()
-    if gpu_wish(system) in ("", recipe.wish):
-        return Choice(recipe, wishes, passed_over)
-    return Choice(passed_over=passed_over)
+    if gpu_wish(system) == "auto":
+        return last if last.was_afresh else Choice()
+    return last if gpu_wish(system) in ("", recipe.wish) else Choice(passed_over=last.passed_over)
+
+
+def wheels_address(system: System) -> str:
+    """Empty unless STRATA_WHEELS names a place."""
+    setting = system.environment.get("STRATA_WHEELS", "").strip()
+    return "" if setting.lower() == "none" else setting
+
+
+def kept_wishes(last: Choice, system: System) -> dict[str, str]:
+    """Naming a place for wheels takes back a wish for none, unless CMAKE_ARGS still needs a build."""
+    wishes = dict(last.wishes)
+    if wheels_address(system) and "CMAKE_ARGS" not in wishes:
+        wishes.pop("STRATA_WHEELS", None)
+    return wishes
 
 
 def present_wishes(system: System, arguments: Sequence[str]) -> dict[str, str]:

@@ -23,8 +23,7 @@ class StepError(SetupError):
         self.step = step
         last_lines = log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:]
         quoted = "".join(f"  {line[:300]}\n" for line in last_lines)
-        advice = f"Its whole output is in {log}. Mend what it names, and run this again."
-        super().__init__(f"{step.description}: failed.\n{quoted}{advice}")
+        super().__init__(f"{step.description}: failed.\n{quoted}Its whole output is in {log}.")
 
 
 def say(text: str, end: str = "\n") -> None:

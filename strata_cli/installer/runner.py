@@ -88,7 +88,8 @@ def install(root: Path, system: System, extras: Sequence[str], arguments: Sequen
     _refuse_foreign_environment(root / ".venv")
     python = venv_python(root, system)
     # These must work while a server runs, and on Windows it holds files that the set-up would replace.
-    if arguments[:1] in _SERVER_COMMANDS and python.exists() and choice_file(root).exists():
+    has_strata = choice_file(root).exists() or (root / ".venv" / "setup" / "kernels.done").exists()
+    if arguments[:1] in _SERVER_COMMANDS and python.exists() and has_strata:
         return python
     with _only_installer(root / ".venv" / "setup"):
         attempts = Attempts(root, system, extras, arguments)

@@ -103,7 +103,7 @@ class Planner:
             [*self._pip, "--no-deps", "--force-reinstall", "--only-binary", ":all:", self.llama_requirement],
             kind,
             {**self._system.environment, **(self._wheels.pip_variables(kind) if self._wheels else {})},
-            after=["tools"],
+            after=["tools", "cuda"],  # it can't load without those, and replaces one that can
             tries_recipe=True,
         )
 

@@ -9,7 +9,10 @@ from typing import Any
 from strata_cli.base.errors import EngineError
 
 _CUDA_LIBRARIES = ("cudart", "cublasLt", "cublas")  # each after those that it needs
-_ADVICE = "If it was set up for a GPU, check that its driver works. Otherwise delete .venv and run the set-up again."
+_ADVICE = (
+    "If it was set up for a GPU, check the driver, or run the set-up with STRATA_GPU=auto to choose afresh. "
+    "Otherwise delete .venv and run the set-up again."
+)
 if sys.platform == "win32":
     _ADVICE += "\nA prebuilt llama.cpp also needs Microsoft's Visual C++ Redistributable."
 

@@ -1,10 +1,13 @@
 """Which steps run, and what is said, as wheels come and go. The steps themselves are run in tests/platforms."""
 
+import itertools
+import os
 import shutil
 
 import pytest
 
 from strata_cli.installer import attempts, runner, vulkan
+from strata_cli.installer.compilers import site_packages
 from strata_cli.installer.hardware import SetupError
 from strata_cli.installer.jobs import StepError
 from strata_cli.installer.wheels import WheelSource
@@ -19,8 +22,9 @@ class Project:
 
     def __init__(self, root):
         self.root, self.kinds, self.failing, self.ran = root, set(), [], []
+        self.failure, self._clock = None, itertools.count(1)
         shutil.copy(ROOT / "pyproject.toml", root)
-        for path in ("kernels/old.cpp", ".venv/bin/python", ".venv/Scripts/python.exe"):
+        for path in ("kernels/old.cpp", ".venv/bin/python", ".venv/Scripts/python.exe", ".venv/setup/environment.done"):
             (root / path).parent.mkdir(parents=True)
             (root / path).touch()
 
@@ -31,7 +35,12 @@ class Project:
             if step.name in self.failing:
                 self.failing.remove(step.name)
                 (records / "log").write_text("It went wrong.")
-                raise StepError(step, records / "log")
+                raise self.failure or StepError(step, records / "log")
+            if step.name == "llama.cpp":
+                listing = site_packages(self.root / ".venv") / "llama_cpp_python-0.dist-info/RECORD"
+                listing.parent.mkdir(parents=True, exist_ok=True)
+                listing.touch()
+                os.utime(listing, (0, next(self._clock)))
             (records / f"{step.name}.done").write_text(step.fingerprint)
 
     def set_up(self, *arguments, name="Linux", outputs=COMPILER, extras=(), **environment):
@@ -204,3 +213,40 @@ def test_a_server_can_be_stopped_after_a_failed_update(project):
     with pytest.raises(SetupError):
         project.set_up("chat")
     assert project.set_up("stop") == []
+
+
+def test_an_interrupted_build_for_a_new_card_leaves_the_earlier_build(project):
+    project.set_up()
+    project.failing, project.failure = ["llama.cpp"], KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        project.set_up(outputs=COMPILER | nvidia())
+    assert project.set_up(outputs=COMPILER | nvidia(), STRATA_GPU="none") == []
+
+
+@pytest.mark.parametrize("advice", [{"STRATA_GPU": "auto"}, {"STRATA_WHEELS": "http://127.0.0.1"}])
+def test_auto_or_another_place_for_wheels_tries_again_but_not_at_each_start(project, capsys, advice):
+    radeon = {"name": "Windows", "outputs": {"powershell": "AMD Radeon"}}
+    project.set_up(**radeon)
+    project.kinds, project.failing = {"vulkan"}, ["llama.cpp"]
+    project.set_up(**radeon, **advice)
+    assert project.got() == ["Installing Vulkan"] and capsys.readouterr().err
+    assert project.set_up(**radeon, **advice) == [] and not capsys.readouterr().err
+
+
+def test_a_place_for_wheels_takes_back_a_wish_for_none(project):
+    project.kinds = {"cu130"}
+    project.set_up(outputs=nvidia(), STRATA_WHEELS="none")
+    project.set_up(outputs=nvidia(), STRATA_WHEELS="http://127.0.0.1")
+    assert project.got() == ["Installing CUDA"]
+
+
+def test_auto_drops_cmake_args_on_a_mac_too(project):
+    project.set_up(name="Darwin", CMAKE_ARGS="-DGGML_BLAS=OFF")
+    assert project.set_up(name="Darwin") == [] and project.set_up(name="Darwin", STRATA_GPU="auto") == ["llama.cpp"]
+
+
+def test_another_makers_card_gets_its_own_backend(project):
+    project.kinds = {"cu130", "vulkan"}
+    project.set_up(name="Windows", outputs=nvidia())
+    project.set_up(name="Windows", outputs={"powershell": "AMD Radeon"})
+    assert project.got() == ["Installing Vulkan"]
