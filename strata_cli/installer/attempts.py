@@ -1,5 +1,6 @@
 """Tries the recipes in turn, and says why each was passed over. What is installed stays unless one is better."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -56,7 +57,8 @@ class Attempts:
 
     def _mark(self, recipe: Recipe) -> str:
         """Stands for it among those that were passed over. A wheel from another place is another matter."""
-        return self._planner.llama_step(recipe).fingerprint + (wheels_address(self._system) if recipe.wheel else "")
+        address = wheels_address(self._system) if recipe.wheel else ""  # which may hold a password
+        return hashlib.sha256((self._planner.llama_step(recipe).fingerprint + address).encode()).hexdigest()
 
     def is_up_to_date(self) -> bool:
         best = self._worth_trying()[0]

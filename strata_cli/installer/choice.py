@@ -15,7 +15,7 @@ _FORMAT = 1
 class Choice:
     recipe: Recipe | None = None
     wishes: Mapping[str, str] = field(default_factory=dict)  # environment variables
-    passed_over: Sequence[str] = ()  # the fingerprints of the better recipes that could not be had, or that failed
+    passed_over: Sequence[str] = ()  # hashes of the better recipes that could not be had, or that failed
     was_afresh: bool = False  # STRATA_GPU was `auto`. Left set, that must not try everything again at each start.
 
 
