@@ -299,6 +299,12 @@ void test_division();
 
 }  // namespace strata::tests
 
+// The last thread to hold a task's exception frees it. Its holders are counted in libstdc++, where the sanitizer is
+// blind.
+extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
+    return "race:std::__future_base::_Result<void>::_M_destroy";
+}
+
 int main(int count, char** arguments) {
     using namespace strata;
     using namespace strata::tests;
