@@ -3,10 +3,12 @@ rem Installs Strata into .venv if it has to, then runs `strata ARGS`. `START-HER
 setlocal
 set "FOUND=py -3"
 %FOUND% -c "" >nul 2>&1
-if not "%ERRORLEVEL%"=="0" set "FOUND=python"
+if "%ERRORLEVEL%"=="0" goto found
+set "FOUND=python"
 %FOUND% -c "" >nul 2>&1
 if not "%ERRORLEVEL%"=="0" goto no_python
 
+:found
 %FOUND% "%~dp0strata_cli\installer\start.py" %*
 set "STATUS=%ERRORLEVEL%"
 goto end

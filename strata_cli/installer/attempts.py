@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from strata_cli.installer.choice import Choice, kept_wishes, last_choice, present_wishes, save_choice, wheels_address
+from strata_cli.installer.choice import Choice, kept_wishes, last_choice, present_wishes, save_choice
 from strata_cli.installer.compilers import find_compiler, site_packages
 from strata_cli.installer.hardware import SetupError, System
 from strata_cli.installer.jobs import StepError, run_steps, say
 from strata_cli.installer.recipes import Recipe, find_recipes, gpu_wish
 from strata_cli.installer.steps import Planner, Step
-from strata_cli.installer.wheels import WheelSource, available_kinds, find_wheel_source
+from strata_cli.installer.wheels import WheelSource, available_kinds, find_wheel_source, wants_no_wheel, wheels_address
 
 _TRY_AGAIN = "Mend what it names, and run this again."
 _WHEELS_PER_BACKEND = 2  # CUDA has many, each a large download, and a fault seldom lies in the release
@@ -30,7 +30,7 @@ class Attempts:
         self._recipes = [recipe for recipe in find_recipes(self._system, root / ".venv") if self._is_allowed(recipe)]
 
     def _is_allowed(self, recipe: Recipe) -> bool:
-        return not (recipe.wheel and self._wishes.get("STRATA_WHEELS") == "none")
+        return not (recipe.wheel and wants_no_wheel(self._system))
 
     def _pending(self, steps: Sequence[Step]) -> list[Step]:
         records = self._records.glob("*.done") if self._planner.python.exists() else ()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from strata_cli.installer.hardware import System
 from strata_cli.installer.recipes import Recipe, gpu_wish
+from strata_cli.installer.wheels import wants_no_wheel, wheels_address
 
 _FORMAT = 1
 
@@ -45,12 +46,6 @@ def last_choice(root: Path, system: System) -> Choice:
     return last if gpu_wish(system) in ("", recipe.wish) else Choice(passed_over=last.passed_over)
 
 
-def wheels_address(system: System) -> str:
-    """Empty unless STRATA_WHEELS names a place."""
-    setting = system.environment.get("STRATA_WHEELS", "").strip()
-    return "" if setting.lower() == "none" else setting
-
-
 def kept_wishes(last: Choice, system: System) -> dict[str, str]:
     """Naming a place for wheels takes back a wish for none, unless CMAKE_ARGS still needs a build."""
     wishes = dict(last.wishes)
@@ -61,10 +56,12 @@ def kept_wishes(last: Choice, system: System) -> dict[str, str]:
 
 def present_wishes(system: System, arguments: Sequence[str]) -> dict[str, str]:
     """What this run asks for, as the variables that say so. STRATA_WHEELS is `none` if no wheel would do."""
-    given = {name: value.strip() for name, value in system.environment.items()}
-    wishes = {"CMAKE_ARGS": given.get("CMAKE_ARGS", ""), "STRATA_GPU": gpu_wish(system).replace("auto", "")}
+    cmake_args, rpc = (system.environment.get(name, "").strip() for name in ("CMAKE_ARGS", "STRATA_RPC"))
+    wishes = {"CMAKE_ARGS": cmake_args} if cmake_args else {}
+    if (gpu := gpu_wish(system)) not in ("", "auto"):
+        wishes["STRATA_GPU"] = gpu
     # No wheel has RPC, and none was built with the user's CMAKE_ARGS.
-    wants_rpc = given.get("STRATA_RPC") or any(argument.partition("=")[0] == "--rpc" for argument in arguments)
-    if wants_rpc or wishes["CMAKE_ARGS"] or given.get("STRATA_WHEELS", "").lower() == "none":
+    wants_rpc = rpc or any(argument.partition("=")[0] == "--rpc" for argument in arguments)
+    if wants_rpc or cmake_args or wants_no_wheel(system):
         wishes["STRATA_WHEELS"] = "none"
-    return {name: value for name, value in wishes.items() if value}
+    return wishes

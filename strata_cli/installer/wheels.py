@@ -15,6 +15,19 @@ _QUICKLY = ("--retries", "0", "--timeout", "5", "--disable-pip-version-check", "
 _LONGEST_LOOKUP_SECONDS = 60  # for a server that answers drop by drop
 
 
+def _setting(system: System) -> str:
+    return system.environment.get("STRATA_WHEELS", "").strip()
+
+
+def wants_no_wheel(system: System) -> bool:
+    return _setting(system).lower() == "none"
+
+
+def wheels_address(system: System) -> str:
+    """Empty unless STRATA_WHEELS names a place."""
+    return "" if wants_no_wheel(system) else _setting(system)
+
+
 @dataclass(frozen=True)
 class WheelSource:
     index: str | None  # holds KIND/llama-cpp-python/. None stands for the package sources that pip was given.
@@ -37,7 +50,7 @@ class WheelSource:
 
 def find_wheel_source(system: System, python: Path) -> WheelSource:
     """The maker's index is contacted only if neither the user nor pip's configuration names another source."""
-    setting = system.environment.get("STRATA_WHEELS", "").strip()
+    setting = _setting(system)
     if setting.lower().startswith(("http://", "https://", "file://")):
         return WheelSource(setting.rstrip("/"))
     if setting and not Path(setting).expanduser().is_dir():

@@ -4,12 +4,10 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.platforms.tools import copy_project
+from tests.platforms.tools import bare_path, copy_project
 from tests.platforms.wheels import linux_index, served
 
 pytestmark = pytest.mark.timeout(3600)
@@ -19,15 +17,12 @@ QUESTION = ("--temperature", "0", "--max-tokens", "24", "-p", "What is the capit
 @pytest.fixture
 def bare(tmp_path, smol):
     """Asks a question through ./setup.sh in a new checkout, with only Python and two plain tools on the PATH."""
-    (tmp_path / "bin").mkdir()
-    programs = {"python3": Path(sys.executable).resolve()} | {name: shutil.which(name) for name in ("dirname", "uname")}
-    for name, path in programs.items():
-        (tmp_path / "bin" / name).symlink_to(path)
+    path = bare_path(tmp_path / "bin")
     project = copy_project(tmp_path / "my projects" / "strata")
     inherited = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX", "CMAKE_ARGS")}
 
     def ask(**variables):
-        variables = inherited | {"PATH": str(tmp_path / "bin"), "STRATA_GPU": "none"} | variables
+        variables = inherited | {"PATH": path, "STRATA_GPU": "none"} | variables
         command = [project / "setup.sh", "chat", smol, *QUESTION]
         result = subprocess.run(
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False

@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from strata_cli.installer.cuda import Driver, source_plan
 from strata_cli.installer.hardware import System
-from tests.platforms.tools import copy_project
+from tests.platforms.tools import bare_path, copy_project
 from tests.platforms.wheels import build_tools, linux_index, package_folder, served, unpack_source
 from tests.platforms.windows_wheel import C_COMPILER
 from tests.platforms.wine import Wine, windows_path
@@ -72,9 +71,8 @@ def stand_in(pytestconfig, llama_source):
 def project(workshop):
     """Its .venv is kept from the last run, but has forgotten its steps and the compiled GPU kernels."""
     folder = copy_project(workshop("cuda") / "strata")
-    for stale in (*folder.glob(".venv/setup/*.done"), *folder.glob(".venv/setup/kernels-*/cuda_images.cpp")):
-        if stale.name != "environment.done":
-            stale.unlink()
+    for images in folder.glob(".venv/setup/kernels-*/cuda_images.cpp"):
+        images.unlink()
     return folder
 
 
@@ -83,12 +81,9 @@ def test_with_no_compiler_at_all_our_kernels_are_built_and_serve(project, stand_
     wheel = next(package_folder(linux_index(workshop("bare")), "cpu").glob("*.whl"))
     shutil.copy(wheel, package_folder(tmp_path / "index", "cu130"))
     write_program(tmp_path / "bin/nvidia-smi", NVIDIA_SMI)
-    (tmp_path / "bin/python3").symlink_to(Path(sys.executable).resolve())
-    for name in ("dirname", "uname"):
-        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     variables = {name: value for name, value in os.environ.items() if not re.match("CC$|CXX$|CMAKE_ARGS|CUDA", name)}
     variables |= {
-        "PATH": str(tmp_path / "bin"),
+        "PATH": bare_path(tmp_path / "bin"),
         "STRATA_GPU": "cuda",
         "GGML_BACKEND_PATH": str(stand_in / "ggml-cuda.so"),
     }

@@ -34,9 +34,6 @@ class Pc:
         shutil.rmtree(self.home, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         copy_project(self.folder)
-        for record in self.folder.glob(".venv/setup/*.done"):  # every step runs again, with what was downloaded kept
-            if record.stem != "environment":
-                record.unlink()
 
     def start_here(self, *arguments):
         command = ("cmd", "/c", r".\START-HERE.bat", *arguments)  # Wine would take the bare name for `start`

@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +27,10 @@ def require_packages(*names):
 
 
 def copy_project(folder):
-    """Makes `folder` a copy of the working tree, as after a `git pull`: a .venv and caches that are there stay."""
+    """Makes `folder` a copy of the working tree, as after a `git pull`: a .venv and caches that are there stay.
+
+    Every step of its set-up will run again.
+    """
     listed = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")
     names = {name for name in listed if (ROOT / name).is_file()}
     record = folder / ".copied"
@@ -35,4 +40,16 @@ def copy_project(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(ROOT / name, folder / name)
     record.write_text("\n".join(names))
+    for step in folder.glob(".venv/setup/*.done"):
+        if step.stem != "environment":
+            step.unlink()
     return folder
+
+
+def bare_path(folder):
+    """Returns a PATH with only Python, and the two plain tools that the set-up needs."""
+    folder.mkdir(exist_ok=True)
+    (folder / "python3").symlink_to(Path(sys.executable).resolve())
+    for name in ("dirname", "uname"):
+        (folder / name).symlink_to(shutil.which(name))
+    return str(folder)
