@@ -9,12 +9,12 @@ import pytest
 
 from strata_cli.base.errors import StrataError
 from strata_cli.base.programs import batch_command, command_for, find_program
-from tests.support.program import AWKWARD_WORDS, write_program
+from tests.support.program import AWKWARD_WORDS, UNDER_WINE, write_program
 
 ECHO = "import json, sys\nprint(json.dumps(sys.argv[1:]))"
 
 
-@pytest.mark.parametrize("folder", ["bin", "R&D (x86)"])
+@pytest.mark.parametrize("folder", ["bin", "R&D (x86)" if UNDER_WINE else "R&D (x86) 100%"])
 def test_arguments_arrive_as_they_were_given_and_run_nothing(tmp_path, folder):
     write_program(tmp_path / folder / "echoing", ECHO)
     words, variables = command_for(find_program("echoing", tmp_path, folder), AWKWARD_WORDS)

@@ -85,7 +85,8 @@ def test_misses_follow_the_flagships_traces(cached, traced):
 def test_measuring_a_disk_leaves_nothing_and_a_failure_is_named(tmp_path):
     (folder := tmp_path / "drive").mkdir()
     assert disk_bandwidth(folder) > 0 and not os.listdir(folder)
-    with pytest.raises(StrataError, match=r"can't be measured: (No such file|File not found|The system cannot find)"):
+    reason = "(File not found|The system cannot find)" if os.name == "nt" else "No such file"
+    with pytest.raises(StrataError, match=f"can't be measured: {reason}"):
         disk_bandwidth(folder / "gone")
 
 

@@ -1,4 +1,5 @@
 import itertools
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -195,7 +196,8 @@ def test_kv_resident_gives_the_caches_room_to_the_experts():
 
 def test_as_many_layers_are_pinned_as_leave_4_gib_to_page():
     shape = flagship("Q2_0")
-    plans = [make_plan(shape, machine(ram, 12), EngineOptions()) for ram in (32, 38, 96)]
+    ample = 96 if sys.platform == "win32" else 64  # Windows pins at most half of its RAM
+    plans = [make_plan(shape, machine(ram, 12), EngineOptions()) for ram in (32, 38, ample)]
     assert not plans[0].pinned and 0 < len(plans[1].pinned_layers) < len(plans[2].pinned_layers) == 48
 
 
